@@ -1,0 +1,142 @@
+// Package service holds the service table: what the API calls for, what the
+// kernel does, and the difference. Everything in it is a pure function.
+package service
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+	"time"
+
+	"proxyhealth_exporter/internal/inet"
+)
+
+// Name identifies a Service or an EndpointSlice.
+type Name struct{ Namespace, Name string }
+
+// ParseName reads "namespace/name".
+func ParseName(s string) (Name, error) {
+	ns, name, _ := strings.Cut(s, "/")
+	if !isLabel(ns) || !isLabel(name) {
+		return Name{}, fmt.Errorf("%q is not a Service name of the form namespace/name", s)
+	}
+	return Name{ns, name}, nil
+}
+
+func isLabel(s string) bool {
+	return s != "" && len(s) <= 63 && !strings.ContainsFunc(s, func(r rune) bool {
+		return r != '-' && (r < 'a' || r > 'z') && (r < '0' || r > '9')
+	})
+}
+
+// IsZero reports whether the name is unknown.
+func (n Name) IsZero() bool { return n == Name{} }
+
+func (n Name) String() string {
+	if n.IsZero() {
+		return ""
+	}
+	return n.Namespace + "/" + n.Name
+}
+
+// Service is the part of an API Service that decides its rules. Headless and
+// ExternalName Services, and those of another proxy, have no Service value.
+type Service struct {
+	Name Name
+	// ClusterIPs has the zero address for a family that the Service lacks.
+	ClusterIPs   inet.PerFamily[netip.Addr]
+	Ports        []Port
+	ExternalIPs  []netip.Addr
+	Ingress      []Ingress
+	SourceRanges []netip.Prefix // masked, of both families
+	// Affinity is the ClientIP timeout, or zero for none.
+	Affinity      time.Duration
+	InternalLocal bool
+	ExternalLocal bool
+	// Exposed is set for the types NodePort and LoadBalancer.
+	Exposed bool
+	// HintsEnabled is set when a topology annotation asks for hints.
+	HintsEnabled bool
+	// HeadlessLabel is set when the label service.kubernetes.io/headless is present.
+	HeadlessLabel bool
+}
+
+// Port is one port of a Service.
+type Port struct {
+	Name     string
+	Protocol inet.Protocol
+	Port     uint16
+	NodePort uint16 // zero for none
+}
+
+// Ingress is a load balancer's address.
+type Ingress struct {
+	Addr    netip.Addr
+	Proxied bool // ipMode is Proxy
+}
+
+// Slice is the part of an EndpointSlice that decides rules. FQDN slices, those
+// labelled headless and those that name no Service have no Slice value.
+type Slice struct {
+	Name    string
+	Service Name
+	Family  inet.Family
+	// Ports holds target ports. Those without a name field or a number are left out.
+	Ports     []Port
+	Endpoints []Endpoint
+	// Triggered is the last-change-trigger-time annotation, or zero.
+	Triggered time.Time
+	// OtherProxyLabel is set when the label service.kubernetes.io/service-proxy-name is present.
+	OtherProxyLabel bool
+}
+
+// Endpoint is one backend, as seen from one node.
+type Endpoint struct {
+	Addr                        netip.Addr
+	Ready, Serving, Terminating bool
+	// Local is set when the endpoint runs on this node.
+	Local bool
+	// HasNodeHints is set when forNodes is not empty, and ForThisNode when it names this node.
+	HasNodeHints, ForThisNode bool
+	// Zones is the forZones hint.
+	Zones Zones
+}
+
+// Zones is a list of zone names, joined by commas so that endpoints stay small
+// and comparable. A zone name is a label value, so it holds no comma.
+type Zones string
+
+// Has reports whether the list names zone.
+func (z Zones) Has(zone string) bool {
+	for name := range strings.SplitSeq(string(z), ",") {
+		if name == zone && zone != "" {
+			return true
+		}
+	}
+	return false
+}
+
+// Node is the part of this node's object that decides rules.
+type Node struct {
+	Name string
+	Zone string
+	// Addresses lists the InternalIPs and then the ExternalIPs, so the first
+	// of a family is the node's primary address.
+	Addresses []netip.Addr
+	PodCIDRs  []netip.Prefix
+}
+
+// Change is one step in the API's history. Exactly one of Service, Slice and
+// Node is set.
+type Change struct {
+	// At is when the change arrived.
+	At time.Time
+	// Listed is set when a list showed the change, so its true time is unknown.
+	Listed bool
+	// Deleted is set when the object, given in its last form, is gone or no longer calls for rules.
+	Deleted bool
+
+	Service *Service
+	Slice   *Slice
+	Node    *Node
+}

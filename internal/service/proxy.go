@@ -1,0 +1,56 @@
+package service
+
+import (
+	"net/netip"
+	"time"
+)
+
+// Mode is a kube-proxy mode.
+type Mode string
+
+// The modes. The zero Mode is unknown.
+const (
+	ModeIPTables Mode = "iptables"
+	ModeNFTables Mode = "nftables"
+	ModeIPVS     Mode = "ipvs"
+)
+
+// Version is a kube-proxy release, 1.Minor.Patch. The zero Version is unknown.
+type Version struct{ Minor, Patch int }
+
+// DetectLocal is how kube-proxy recognises traffic from pods.
+type DetectLocal string
+
+// The ways to recognise pods.
+const (
+	DetectClusterCIDR     DetectLocal = "ClusterCIDR"
+	DetectNodeCIDR        DetectLocal = "NodeCIDR"
+	DetectBridge          DetectLocal = "BridgeInterface"
+	DetectInterfacePrefix DetectLocal = "InterfaceNamePrefix"
+)
+
+// Proxy is what is known of the running kube-proxy. Any part may be unknown.
+type Proxy struct {
+	Version Version
+	Mode    Mode
+	Config  *ProxyConfig
+}
+
+// ProxyConfig is the part of kube-proxy's configuration that decides its rules.
+type ProxyConfig struct {
+	// NodeName is the hostname override, if any.
+	NodeName string
+	// SyncPeriod is that of the active mode.
+	SyncPeriod   time.Duration
+	DetectLocal  DetectLocal
+	ClusterCIDRs []netip.Prefix
+	// NodePortCIDRs and NodePortPrimary hold nodePortAddresses. The keyword
+	// "all" appears as the two /0 prefixes, and "localhost" as the loopback ones.
+	NodePortCIDRs   []netip.Prefix
+	NodePortPrimary bool
+	// NoLocalhostNodePorts is set when iptables.localhostNodePorts is false.
+	NoLocalhostNodePorts bool
+	ExcludeCIDRs         []netip.Prefix
+	// FeatureGates holds only the gates that were set explicitly.
+	FeatureGates map[string]bool
+}

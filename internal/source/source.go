@@ -1,0 +1,110 @@
+// Package source holds what every background reader has in common: a status
+// that others can see, and a schedule that bounds its share of a CPU.
+package source
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"sync"
+	"syscall"
+	"time"
+)
+
+// Name is a value of the source label.
+type Name string
+
+// The sources.
+const (
+	NFTables  Name = "nftables"
+	Legacy    Name = "iptables-legacy"
+	IPVS      Name = "ipvs"
+	API       Name = "api"
+	KubeProxy Name = "kube-proxy"
+	NFAcct    Name = "nfacct"
+	Conntrack Name = "conntrack"
+)
+
+// ErrAbsent marks an interface that this kernel lacks. Unlike a failed read it
+// is an answer: there is nothing there.
+var ErrAbsent = errors.New("not present in this kernel")
+
+// Status is how a source's reads have gone.
+type Status struct {
+	// Tried is false until the first read has ended.
+	Tried bool
+	// Err is why the latest read failed, or nil.
+	Err error
+	// Errors counts failed reads, not those that gave ErrAbsent.
+	Errors uint64
+	// Took is how long the latest complete read lasted.
+	Took time.Duration
+	// AsOf is a moment that the source's data is known to be no older than.
+	// It is zero before the first answer.
+	AsOf time.Time
+}
+
+// Up reports whether the latest read worked.
+func (s Status) Up() bool { return s.Tried && s.Err == nil }
+
+// Absent reports whether the kernel lacks the source.
+func (s Status) Absent() bool { return errors.Is(s.Err, ErrAbsent) }
+
+// Record returns the status after a read that began at start and has just ended.
+func (s Status) Record(start time.Time, err error) Status {
+	s.Tried, s.Err = true, explain(err)
+	switch {
+	case err == nil:
+		s.AsOf, s.Took = start, time.Since(start)
+	case s.Absent():
+		s.AsOf = start
+	default:
+		s.Errors++
+	}
+	return s
+}
+
+func explain(err error) error {
+	if errors.Is(err, syscall.EPERM) {
+		return fmt.Errorf("%w: missing CAP_NET_ADMIN; add NET_ADMIN (and NET_RAW for legacy iptables) "+
+			"to the container's securityContext.capabilities, or run as root", err)
+	}
+	return err
+}
+
+// Latest hands a reader's newest result to any number of goroutines. What is
+// stored must not be changed afterwards. The zero value is ready to use.
+type Latest[T any] struct {
+	mu    sync.Mutex
+	value T
+}
+
+// Store replaces the value.
+func (l *Latest[T]) Store(v T) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.value = v
+}
+
+// Load returns the value.
+func (l *Latest[T]) Load() T {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.value
+}
+
+// Sleep waits for d, and reports whether ctx is still live.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	t := time.NewTimer(d)
+	defer t.Stop()
+	select {
+	case <-ctx.Done():
+		return false
+	case <-t.C:
+		return true
+	}
+}
+
+// Jitter returns a random duration between d and 1.5 times d.
+func Jitter(d time.Duration) time.Duration { return d + rand.N(d/2+1) }
