@@ -1,0 +1,113 @@
+// Package ruleset holds tables, chains and rules in one form for every backend.
+//
+// Everything here is immutable once published. A reader makes the next
+// snapshot by replacing chains and sharing the rest, so a snapshot is always
+// whole, needs no lock, and can be compared with its predecessor cheaply.
+package ruleset
+
+import (
+	"slices"
+	"time"
+
+	"proxyhealth_exporter/internal/cow"
+	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/source"
+)
+
+// Engine is the part of the kernel that runs a table.
+type Engine uint8
+
+// The engines.
+const (
+	NFTables Engine = iota
+	XTables
+	IPVS
+)
+
+// TableID identifies a table.
+type TableID struct {
+	Engine Engine
+	Family inet.Family
+	// Dual marks an nftables table of the inet family, which serves both.
+	Dual bool
+	Name string
+}
+
+// Serves reports whether packets of a family pass through the table.
+func (id TableID) Serves(f inet.Family) bool { return id.Dual || id.Family == f }
+
+// Table is a set of chains and the sets that they use.
+type Table struct {
+	ID TableID
+	// Dormant tables are attached to no hook.
+	Dormant bool
+	Chains  cow.Map[*Chain]
+	Sets    cow.Map[*Set]
+}
+
+// Chain is a list of rules.
+type Chain struct {
+	Name string
+	// Base is nil unless a hook runs the chain.
+	Base  *Base
+	Rules []Rule
+	// Handles holds the nf_tables handle of each rule.
+	Handles []uint64
+}
+
+// SameRules reports whether two lists of rules were written alike.
+func SameRules(a, b []Rule) bool {
+	return slices.EqualFunc(a, b, func(x, y Rule) bool { return x.Sum == y.Sum })
+}
+
+// Hook is a netfilter hook, numbered as in the kernel.
+type Hook uint8
+
+// The hooks.
+const (
+	Prerouting Hook = iota
+	Input
+	Forward
+	Output
+	Postrouting
+	HookCount
+)
+
+func (h Hook) String() string {
+	return [...]string{"prerouting", "input", "forward", "output", "postrouting"}[h]
+}
+
+// DNATPriority is the priority at which the kernel runs every destination NAT
+// chain. Their own priorities only order them among themselves.
+const DNATPriority = -100
+
+// Base attaches a chain to a hook.
+type Base struct {
+	Hook     Hook
+	Priority int32
+	NAT      bool
+	// Drops is set when the chain's policy is drop.
+	Drops bool
+}
+
+// Redirects reports whether the chain can change a packet's destination.
+func (b *Base) Redirects() bool {
+	return b != nil && b.NAT && (b.Hook == Prerouting || b.Hook == Output)
+}
+
+// Count is a packet and byte counter.
+type Count struct{ Packets, Bytes uint64 }
+
+// Snapshot is what one reader knows.
+type Snapshot struct {
+	// Status.AsOf covers Tables and Dropped alike.
+	Status source.Status
+	Tables []*Table
+	// Changed is when the reader saw Tables change last.
+	Changed time.Time
+	// Written counts the rules added to kube-proxy's chains since start-up.
+	Written map[TableID]uint64
+	// Dropped is what each family's rules are known to have added to the
+	// nfacct object [InvalidDropObject] since start-up. It never falls.
+	Dropped inet.PerFamily[Count]
+}
