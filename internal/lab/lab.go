@@ -1,0 +1,150 @@
+// Package lab runs etcd, kube-apiserver, kube-proxy and the exporter in
+// throwaway network namespaces, for tests, benchmarks and the demo.
+//
+//	func TestMain(m *testing.M) { lab.Main(m) }
+//
+//	func TestIPv6Fails(t *testing.T) {
+//		c := lab.New(t)
+//		c.Apply(t, lab.App("web", 2)...)
+//		proxy := c.StartProxy(t, lab.ProxyOptions{Backend: lab.NFTables})
+//		e := c.StartExporter(t, lab.ExporterOptions{})
+//		e.Await(t, lab.Healthy, lab.Healthy)
+//
+//		proxy.FailWrites(t, inet.IPv6)
+//		c.Apply(t, lab.App("web", 3)...)
+//		e.Await(t, lab.Healthy, lab.Stale)
+//	}
+//
+// Whatever is started ends with the TB that started it, and shows its log if
+// that TB has failed. Labs share no network state, so they can run in parallel.
+package lab
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"sync"
+	"time"
+)
+
+// TB is the part of [testing.TB] that the lab needs. Programs get one from [Run].
+type TB interface {
+	Helper()
+	Cleanup(func())
+	Failed() bool
+	Logf(format string, args ...any)
+	Errorf(format string, args ...any)
+	Fatalf(format string, args ...any)
+}
+
+// Patience bounds every wait. It is long because it only matters when a test is
+// about to fail, or on a machine that is overloaded or emulated.
+const Patience = 2 * time.Minute
+
+const pollInterval = 100 * time.Millisecond
+
+// Eventually polls check until it returns nil, and fails with its last error
+// once [Patience] is spent.
+func Eventually(t TB, check func() error) {
+	t.Helper()
+	deadline := time.Now().Add(Patience)
+	for {
+		err := check()
+		if err == nil {
+			return
+		}
+		if time.Now().After(deadline) {
+			t.Fatalf("after %v: %v", Patience, err)
+		}
+		time.Sleep(pollInterval)
+	}
+}
+
+// Consistently polls check for d, and fails at its first error.
+func Consistently(t TB, d time.Duration, check func() error) {
+	t.Helper()
+	start := time.Now()
+	for {
+		elapsed := time.Since(start)
+		if err := check(); err != nil {
+			t.Fatalf("%v into %v: %v", elapsed.Round(time.Millisecond), d, err)
+		}
+		if elapsed >= d {
+			return
+		}
+		time.Sleep(pollInterval)
+	}
+}
+
+// Run calls f with a TB that logs to standard error, runs its cleanups, and
+// returns an exit code.
+func Run(f func(TB)) int {
+	var s scope
+	s.call(func() { f(&s) })
+	for cleanup := s.pop(); cleanup != nil; cleanup = s.pop() {
+		s.call(cleanup)
+	}
+	if s.Failed() {
+		return 1
+	}
+	return 0
+}
+
+type scope struct {
+	mu       sync.Mutex
+	failed   bool
+	cleanups []func()
+}
+
+// call gives f a goroutine of its own, for Fatalf to end.
+func (*scope) call(f func()) {
+	var wg sync.WaitGroup
+	wg.Go(f)
+	wg.Wait()
+}
+
+func (s *scope) pop() func() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.cleanups) == 0 {
+		return nil
+	}
+	last := s.cleanups[len(s.cleanups)-1]
+	s.cleanups = s.cleanups[:len(s.cleanups)-1]
+	return last
+}
+
+func (*scope) Helper() {}
+
+func (s *scope) Cleanup(f func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.cleanups = append(s.cleanups, f)
+}
+
+func (s *scope) Failed() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.failed
+}
+
+func (*scope) Logf(format string, args ...any) { fmt.Fprintf(os.Stderr, format+"\n", args...) }
+
+func (s *scope) Errorf(format string, args ...any) {
+	s.Logf(format, args...)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.failed = true
+}
+
+func (s *scope) Fatalf(format string, args ...any) {
+	s.Errorf(format, args...)
+	runtime.Goexit()
+}
+
+func must(t TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatalf("%v", err)
+	}
+}
