@@ -137,8 +137,9 @@ func (h Health) Family(f inet.Family) FamilyHealth { return h.Families[f.String(
 
 // Is returns an error unless the families have these states.
 func (h Health) Is(v4, v6 State) error {
-	for f, want := range inet.PerFamily[State]{v4, v6} {
-		if want != Any && h.Family(inet.Family(f)).State != want {
+	want := inet.PerFamily[State]{v4, v6}
+	for _, f := range inet.Families() {
+		if want[f] != Any && h.Family(f).State != want[f] {
 			return fmt.Errorf("want IPv4 %s and IPv6 %s, got %s", v4, v6, h.Body)
 		}
 	}
