@@ -1,0 +1,5 @@
+module proxyhealth_exporter/grafana/check
+
+go 1.26.0
+
+require github.com/grafana/grafana-foundation-sdk/go v0.0.22
