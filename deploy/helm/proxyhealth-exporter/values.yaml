@@ -1,0 +1,70 @@
+daemonSet:
+  # Turn off where the exporter runs as kube-proxy's sidecar, to install only
+  # the PodMonitor, the rules and the dashboard.
+  enabled: true
+
+# No registry hosts the image: build and push it (docs/install.md).
+image:
+  repository: localhost/proxyhealth-exporter
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The control plane's own URL, as in kube-proxy's kubeconfig. Empty means the
+# ClusterIP of the kubernetes Service, which works only while the rules being
+# watched do.
+apiServer: ""
+
+# The exporter listens on this port of each node.
+port: 19249
+
+# Each exporter waits a random time up to this before its first list.
+startupJitter: 30s
+
+# Any other flag, by its environment variable, so that `check` sees it too:
+#   PROXYHEALTH_HEALTH_STALE_AFTER: 2m
+env: {}
+
+# NET_RAW is needed only to read legacy iptables tables.
+legacyIPTables: true
+
+# docs/performance.md has the measurements. A CPU limit would only delay verdicts.
+resources:
+  requests:
+    cpu: 10m
+    memory: 64Mi
+  limits:
+    memory: 512Mi
+
+# With none, the exporter never preempts a workload, and waits on a full node.
+priorityClassName: ""
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+affinity: {}
+podLabels: {}
+podAnnotations: {}
+maxUnavailable: 10%
+
+# kube-prometheus-stack selects monitors and rules by the label
+# `release: <its release name>`: put that in both `labels` below.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+
+prometheusRule:
+  enabled: false
+  labels: {}
+  # Where you publish docs/alerts.md. Each alert's runbook_url is this and an anchor.
+  runbookURL: docs/alerts.md
+
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}
+  # Empty means the release's namespace.
+  namespace: ""
