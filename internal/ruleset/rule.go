@@ -195,6 +195,21 @@ func Target(a Action) (string, bool) {
 	return "", false
 }
 
+// Extension returns the action of an iptables target whose arguments don't
+// bear on where a packet goes.
+func Extension(name string) Action {
+	switch name {
+	case "REJECT":
+		return Reject
+	case "MASQUERADE", "SNAT":
+		return Accept
+	case "LOG", "NFLOG", "ULOG", "AUDIT", "TRACE", "CONNMARK", "CT", "NOTRACK", "TCPMSS", "SET",
+		"CHECKSUM", "CLASSIFY", "DSCP", "TOS", "TEE", "SECMARK", "CONNSECMARK", "IDLETIMER", "RATEEST":
+		return nil
+	}
+	return Opaque{What: "target " + name}
+}
+
 // Finish returns the rule in its lasting form: no spare capacity, and a comment
 // only where it is of use. Most of a large ruleset's bytes are comments.
 func (r Rule) Finish() Rule {

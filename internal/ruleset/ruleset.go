@@ -51,7 +51,8 @@ type Chain struct {
 	// Base is nil unless a hook runs the chain.
 	Base  *Base
 	Rules []Rule
-	// Handles holds the nf_tables handle of each rule.
+	// Handle and Handles are what nf_tables calls the chain and each rule.
+	Handle  uint64
 	Handles []uint64
 }
 
@@ -97,6 +98,18 @@ func (b *Base) Redirects() bool {
 
 // Count is a packet and byte counter.
 type Count struct{ Packets, Bytes uint64 }
+
+// Plus returns the sum of two counts.
+func (c Count) Plus(d Count) Count { return Count{c.Packets + d.Packets, c.Bytes + d.Bytes} }
+
+// Since returns the least that a counter can have counted between two readings.
+// A counter that fell was reset.
+func (c Count) Since(before Count) Count {
+	if c.Packets < before.Packets || c.Bytes < before.Bytes {
+		return c
+	}
+	return Count{c.Packets - before.Packets, c.Bytes - before.Bytes}
+}
 
 // Snapshot is what one reader knows.
 type Snapshot struct {

@@ -1,0 +1,174 @@
+package iptsave
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/ruleset"
+)
+
+// Dump is the output of one run of iptables-save or ip6tables-save.
+type Dump struct {
+	Family inet.Family
+	// Tables holds nat and filter, where the dump has them.
+	Tables []*ruleset.Table
+	// Line is where the dump starts.
+	Line int
+}
+
+// section is one table of a dump, with what the text says of its origin.
+type section struct {
+	Listing
+	name string
+	line int
+	origin
+}
+
+type origin struct {
+	family      inet.Family
+	familyKnown bool
+	engine      ruleset.Engine
+}
+
+// ParseDumps reads any number of dumps. Text between tables, such as a prompt
+// or a warning, is passed over; text that has no table gives no dumps.
+func ParseDumps(text string) ([]Dump, error) {
+	sections, err := split(text)
+	if err != nil {
+		return nil, err
+	}
+	var dumps []Dump
+	for len(sections) > 0 {
+		n, from := 1, sections[0].origin
+		for ; n < len(sections) && from.admits(sections[:n], sections[n]); n++ {
+			if !from.familyKnown {
+				from = sections[n].origin
+			}
+		}
+		if !from.familyKnown && len(dumps) > 0 {
+			from.family = dumps[len(dumps)-1].Family.Other()
+		}
+		dump, err := assemble(sections[:n], from)
+		if err != nil {
+			return nil, err
+		}
+		dumps, sections = append(dumps, dump), sections[n:]
+	}
+	return dumps, nil
+}
+
+// admits reports whether next belongs to the same dump as the sections before it.
+func (o origin) admits(before []*section, next *section) bool {
+	return o.engine == next.engine && (!o.familyKnown || !next.familyKnown || o.family == next.family) &&
+		!slices.ContainsFunc(before, func(s *section) bool { return s.name == next.name })
+}
+
+func assemble(sections []*section, from origin) (Dump, error) {
+	dump := Dump{Family: from.family, Line: sections[0].line}
+	for _, s := range sections {
+		if s.name != ruleset.NATTable && s.name != ruleset.FilterTable {
+			continue
+		}
+		table, err := s.Table(ruleset.TableID{Engine: from.engine, Family: from.family, Name: s.name}, nil)
+		if err != nil {
+			return Dump{}, err
+		}
+		dump.Tables = append(dump.Tables, table)
+	}
+	hasNAT := slices.ContainsFunc(sections, func(s *section) bool { return s.name == ruleset.NATTable })
+	proxied := slices.ContainsFunc(sections, func(s *section) bool {
+		return s.chains["KUBE-PROXY-CANARY"] != nil || s.chains["KUBE-SERVICES"] != nil
+	})
+	if proxied && !hasNAT {
+		last := sections[len(sections)-1]
+		return Dump{}, &LineError{last.line, fmt.Errorf("the %s dump ends with table %q and has no nat table: it is truncated or partial", from.family, last.name)}
+	}
+	return dump, nil
+}
+
+func split(text string) ([]*section, error) {
+	var (
+		sections []*section
+		current  *section
+		number   int
+		// announced is the line of a header whose table has not begun.
+		announced int
+		next      = origin{engine: ruleset.XTables}
+	)
+	for line := range strings.Lines(text) {
+		number++
+		line = strings.TrimRight(line, "\r\n")
+		trimmed := strings.TrimSpace(line)
+		switch {
+		case current != nil && trimmed == "COMMIT" && current.partial.text == "":
+			sections, current = append(sections, current), nil
+		case current != nil && current.partial.text == "" && (isTableStart(trimmed) || isHeader(trimmed)):
+			return nil, current.truncated(number)
+		case current != nil:
+			if err := current.add(line, number); err != nil {
+				if strings.HasSuffix(strings.TrimSpace(text), trimmed) {
+					return nil, current.truncated(number)
+				}
+				return nil, err
+			}
+			current.sniff(trimmed)
+		case isTableStart(trimmed):
+			current = &section{name: trimmed[1:], line: number, origin: next}
+			announced, next = 0, origin{engine: ruleset.XTables}
+		case isHeader(trimmed):
+			announced, next = number, readHeader(trimmed)
+		case strings.HasPrefix(trimmed, "# Table `") && strings.Contains(trimmed, "incompatible") &&
+			(strings.Contains(trimmed, "`nat'") || strings.Contains(trimmed, "`filter'")):
+			return nil, &LineError{number, errors.New("iptables-save left out a table that it could not print; run check on the node instead")}
+		case strings.HasPrefix(trimmed, "-A ") || strings.HasPrefix(trimmed, ":KUBE-") || trimmed == "COMMIT":
+			return nil, &LineError{number, errors.New("rules outside any table: the start of the dump is missing, or this is not iptables-save output")}
+		}
+	}
+	switch {
+	case current != nil:
+		return nil, current.truncated(number)
+	case announced > 0:
+		return nil, &LineError{announced, errors.New("no table follows this header: the dump is truncated")}
+	}
+	return sections, nil
+}
+
+func (s *section) truncated(line int) error {
+	return &LineError{line, fmt.Errorf("table %q, begun at line %d, has no COMMIT: the dump is truncated", s.name, s.line)}
+}
+
+func isTableStart(line string) bool {
+	return slices.Contains([]string{"*nat", "*filter", "*mangle", "*raw", "*security"}, line)
+}
+
+func isHeader(line string) bool { return strings.HasPrefix(line, "# Generated by ") }
+
+func readHeader(line string) origin {
+	o := origin{engine: ruleset.XTables}
+	if strings.Contains(line, "(nf_tables)") || strings.Contains(line, "-nft-") || strings.Contains(line, "xtables-save") {
+		o.engine = ruleset.NFTables
+	}
+	switch {
+	case strings.Contains(line, "ip6tables"):
+		o.family, o.familyKnown = inet.IPv6, true
+	case strings.Contains(line, "iptables"):
+		o.family, o.familyKnown = inet.IPv4, true
+	}
+	return o
+}
+
+// sniff learns the family from an address, for a dump without its headers.
+func (s *section) sniff(line string) {
+	for _, flag := range [...]string{" -d ", " -s "} {
+		if _, rest, ok := strings.Cut(line, flag); ok && !s.familyKnown {
+			word, _ := cutWord(rest)
+			if p, err := netip.ParsePrefix(word); err == nil {
+				s.family, s.familyKnown = inet.FamilyOf(p.Addr()), true
+			}
+		}
+	}
+}

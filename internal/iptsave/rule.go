@@ -1,0 +1,298 @@
+package iptsave
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/ruleset"
+)
+
+// ruleParser builds one rule. Every string that it keeps is a copy, so that
+// a rule does not hold on to the whole dump.
+type ruleParser struct {
+	rule ruleset.Rule
+	// chain returns the lasting copy of a declared chain's name, or "".
+	chain func(string) string
+}
+
+// parseRule reads what follows "-A CHAIN". Options that it doesn't know make the rule opaque.
+func parseRule(text string, sum uint64, chain func(string) string) (ruleset.Rule, error) {
+	options, err := splitOptions(text)
+	if err != nil {
+		return ruleset.Rule{}, err
+	}
+	p := ruleParser{rule: ruleset.Rule{Sum: sum}, chain: chain}
+	for len(options) > 0 {
+		// Long options belong to the match or target before them.
+		head, n := options[0], 1
+		for n < len(options) && strings.HasPrefix(options[n].flag, "--") {
+			n++
+		}
+		if err := p.group(head, options[1:n]); err != nil {
+			return ruleset.Rule{}, err
+		}
+		options = options[n:]
+	}
+	rule := p.rule.Finish()
+	rule.Comment = strings.Clone(rule.Comment)
+	return rule, nil
+}
+
+func (p *ruleParser) add(t ruleset.Term) {
+	if t != nil {
+		p.rule.Terms = append(p.rule.Terms, t)
+	}
+}
+
+func (p *ruleParser) group(head option, rest []option) error {
+	switch head.flag {
+	case "-m":
+		p.match(head.arg(), rest)
+		return nil
+	case "-j", "-g":
+		return p.target(head, rest)
+	case "-s":
+		p.address(ruleset.Src, head)
+	case "-d":
+		p.address(ruleset.Dst, head)
+	case "-p":
+		p.protocol(head)
+	case "-i":
+		p.add(ruleset.FromInterface{Not: head.not})
+	case "-c": // counters
+	default:
+		p.add(ruleset.Opaque{What: "option " + head.flag})
+	}
+	if len(rest) > 0 { // as in "-p tcp --dport 80"
+		p.match(head.arg(), rest)
+	}
+	return nil
+}
+
+func (p *ruleParser) address(side ruleset.Side, o option) {
+	prefix, err := netip.ParsePrefix(o.arg())
+	if addr, addrErr := netip.ParseAddr(o.arg()); err != nil && addrErr == nil {
+		prefix, err = addr.Prefix(addr.BitLen())
+	}
+	if err != nil {
+		p.add(ruleset.Opaque{What: "address " + o.arg()})
+		return
+	}
+	p.add(ruleset.AddrIn{Prefix: prefix.Masked(), Side: side, Not: o.not})
+}
+
+func (p *ruleParser) protocol(o option) {
+	protocol, ok := inet.ParseProtocol(o.arg())
+	if n, err := strconv.ParseUint(o.arg(), 10, 8); err == nil {
+		protocol, ok = inet.Protocol(n), true
+	}
+	switch {
+	case o.arg() == "all" || ok && protocol == 0:
+	case ok:
+		p.add(ruleset.ProtocolIs{Protocol: protocol, Not: o.not})
+	case !o.not: // some protocol that no Service has
+		p.add(ruleset.Never{})
+	}
+}
+
+func (p *ruleParser) match(module string, options []option) {
+	ok := true
+	switch module {
+	case "recent":
+		ok = p.recent(options)
+	case "statistic":
+		ok = p.statistic(options)
+	case "tcp", "udp", "sctp", "comment", "multiport", "iprange", "addrtype", "conntrack", "state", "mark", "nfacct":
+		for _, o := range options {
+			ok = p.matchOption(o) && ok
+		}
+	default:
+		ok = false
+	}
+	if !ok {
+		p.add(ruleset.Opaque{What: "match " + module})
+	}
+}
+
+func (p *ruleParser) matchOption(o option) bool {
+	side := ruleset.Dst
+	if strings.HasPrefix(o.flag, "--src-") {
+		side = ruleset.Src
+	}
+	switch o.flag {
+	case "--comment":
+		p.rule.Comment = o.arg()
+	case "--nfacct-name":
+		p.add(ruleset.Account{Object: strings.Clone(o.arg())})
+	case "--dport", "--dports":
+		return p.ports(o)
+	case "--src-range", "--dst-range":
+		first, last, _ := strings.Cut(o.arg(), "-")
+		from, errFrom := netip.ParseAddr(first)
+		to, errTo := netip.ParseAddr(last)
+		if errFrom != nil || errTo != nil {
+			return false
+		}
+		p.add(ruleset.AddrBetween{From: from, To: to, Side: side, Not: o.not})
+	case "--src-type", "--dst-type":
+		if o.arg() != "LOCAL" {
+			return false
+		}
+		p.add(ruleset.AddrLocal{Side: side, Not: o.not})
+	case "--ctstate", "--state":
+		states := strings.Split(o.arg(), ",")
+		p.add(ruleset.StateIn{New: slices.Contains(states, "NEW"), DNAT: slices.Contains(states, "DNAT"), Not: o.not})
+	case "--mark":
+		value, mask, ok := parseMark(o.arg())
+		if !ok {
+			return false
+		}
+		p.add(ruleset.MarkIs{Value: value, Mask: mask, Not: o.not})
+	default:
+		return false
+	}
+	return true
+}
+
+func (p *ruleParser) ports(o option) bool {
+	var ranges []ruleset.PortIn
+	for text := range strings.SplitSeq(o.arg(), ",") {
+		first, last, _ := strings.Cut(text, ":")
+		from, errFrom := strconv.ParseUint(first, 10, 16)
+		to, errTo := strconv.ParseUint(cmp.Or(last, first), 10, 16)
+		if errFrom != nil || errTo != nil {
+			return false
+		}
+		ranges = append(ranges, ruleset.PortIn{From: uint16(from), To: uint16(to)})
+	}
+	if o.flag == "--dport" && len(ranges) == 1 {
+		ranges[0].Not = o.not
+		p.add(ranges[0])
+	} else {
+		p.add(ruleset.PortAmong{Ranges: ranges, Not: o.not})
+	}
+	return true
+}
+
+func parseMark(s string) (value, mask uint32, ok bool) {
+	first, second, _ := strings.Cut(s, "/")
+	v, errValue := strconv.ParseUint(first, 0, 32)
+	m, errMask := strconv.ParseUint(cmp.Or(second, "0xffffffff"), 0, 32)
+	return uint32(v), uint32(m), errValue == nil && errMask == nil
+}
+
+func (p *ruleParser) statistic(options []option) bool {
+	for _, o := range options {
+		n, err := strconv.ParseFloat(o.arg(), 64)
+		if err != nil || math.IsNaN(n) || o.flag != "--probability" && o.flag != "--every" {
+			continue
+		}
+		if o.flag == "--every" {
+			n = 1 / n
+		}
+		if o.not {
+			n = 1 - n
+		}
+		p.add(ruleset.Probability(n))
+		return true
+	}
+	return false
+}
+
+func (p *ruleParser) recent(options []option) bool {
+	var command, list string
+	var seconds uint64
+	for _, o := range options {
+		var err error
+		switch o.flag {
+		case "--set", "--rcheck", "--update":
+			command = o.flag
+		case "--name":
+			if list = p.chain(o.arg()); list == "" {
+				list = strings.Clone(o.arg())
+			}
+		case "--seconds":
+			seconds, err = strconv.ParseUint(o.arg(), 10, 32)
+		case "--reap", "--rsource", "--mask":
+		default:
+			return false
+		}
+		if o.not || err != nil {
+			return false
+		}
+	}
+	switch command {
+	case "":
+		return false
+	case "--set":
+		p.add(ruleset.Remember{List: list})
+	default:
+		p.add(ruleset.Recall{List: list, Within: time.Duration(seconds) * time.Second})
+	}
+	return true
+}
+
+func (p *ruleParser) target(head option, options []option) error {
+	name := head.arg()
+	arg := func(flag string) string {
+		if i := slices.IndexFunc(options, func(o option) bool { return o.flag == flag }); i >= 0 {
+			return options[i].arg()
+		}
+		return ""
+	}
+	var action ruleset.Action
+	switch chain := p.chain(name); {
+	case name == "":
+		return fmt.Errorf("%s names no target", head.flag)
+	case chain != "" && head.flag == "-g":
+		action = ruleset.Goto(chain)
+	case chain != "":
+		action = ruleset.Jump(chain)
+	case name == "ACCEPT":
+		action = ruleset.Accept
+	case name == "DROP":
+		action = ruleset.Drop
+	case name == "RETURN":
+		action = ruleset.Return
+	case name == "MARK":
+		if value, mask, ok := parseMark(arg("--set-xmark")); ok {
+			p.add(ruleset.SetMark{Keep: ^mask, Flip: value})
+		}
+	case name == "DNAT":
+		action = parseDNAT(arg("--to-destination"))
+	case name == "REDIRECT":
+		action = parseDNAT(":" + cmp.Or(arg("--to-ports"), "0"))
+	case name == "NETMAP":
+		addr, _, _ := strings.Cut(arg("--to"), "/")
+		action = parseDNAT(addr)
+	case strings.HasPrefix(name, "KUBE-"):
+		return fmt.Errorf("chain %q is not declared", name)
+	default:
+		action = ruleset.Extension(name)
+	}
+	p.rule.Action = action
+	return nil
+}
+
+// parseDNAT reads [address[-address]][:port[-port]]. Of a range it keeps the top.
+func parseDNAT(s string) ruleset.Action {
+	host, ports := s, ""
+	if i := strings.LastIndexByte(s, ':'); i >= 0 && (strings.Count(s, ":") == 1 || strings.HasSuffix(s[:i], "]")) {
+		host, ports = s[:i], s[i+1:]
+	}
+	top := func(s string) string { return s[strings.LastIndexByte(s, '-')+1:] }
+	ports, _, _ = strings.Cut(ports, "/")
+	addr, errAddr := netip.ParseAddr(strings.Trim(top(host), "[]"))
+	port, errPort := strconv.ParseUint(cmp.Or(top(ports), "0"), 10, 16)
+	if s == "" || errAddr != nil && host != "" || errPort != nil || addr.Zone() != "" {
+		return ruleset.Opaque{What: "DNAT to " + s}
+	}
+	return ruleset.DNAT(netip.AddrPortFrom(addr, uint16(port)))
+}
