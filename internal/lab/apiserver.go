@@ -63,10 +63,10 @@ func AttachAPI(t TB, ca []byte, dial func(context.Context) (net.Conn, error)) *A
 	return &API{CA: ca, dial: dial, client: client}
 }
 
-func startAPI(t TB, n *Namespace, flags []string) *API {
+func startAPI(t TB, n *Namespace, etcdPath string, flags []string) *API {
 	t.Helper()
 	const etcdURL = "http://127.0.0.1:2379"
-	etcd := n.Start(t, Tool(t, "etcd"), "--data-dir="+n.mkdir(t, "etcd"), "--logger=zap",
+	etcd := n.Start(t, etcdPath, "--data-dir="+n.mkdir(t, "etcd"), "--logger=zap",
 		"--listen-client-urls="+etcdURL, "--advertise-client-urls="+etcdURL,
 		"--heartbeat-interval=20", "--election-timeout=100")
 

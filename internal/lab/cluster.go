@@ -35,11 +35,23 @@ type Cluster struct {
 }
 
 // New starts a control plane on a node named [NodeName], with no kube-proxy yet.
+// Its etcd is too old for streaming lists, so clients must fall back to plain ones.
 func New(t TB, apiServerFlags ...string) *Cluster {
+	t.Helper()
+	return newCluster(t, Tool(t, "etcd"), apiServerFlags)
+}
+
+// NewStreaming is [New] with an etcd that lets the API server stream lists.
+func NewStreaming(t TB, apiServerFlags ...string) *Cluster {
+	t.Helper()
+	return newCluster(t, toolVersion(t, "etcd", "3.5"), apiServerFlags)
+}
+
+func newCluster(t TB, etcd string, apiServerFlags []string) *Cluster {
 	t.Helper()
 	c := &Cluster{Namespace: NewNamespace(t), Name: NodeName}
 	c.wire(t)
-	c.API = startAPI(t, c.Namespace, apiServerFlags)
+	c.API = startAPI(t, c.Namespace, etcd, apiServerFlags)
 	c.Apply(t, Node(c.Name))
 	return c
 }

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// isolatedEnv marks the re-executed process and its children.
-	isolatedEnv = "LAB_ISOLATED"
+	// IsolatedEnv marks the re-executed process and its children.
+	IsolatedEnv = "LAB_ISOLATED"
 	// scratch is a private tmpfs. Covering /run also hides the host's xtables lock.
 	scratch = "/run"
 )
@@ -27,7 +27,7 @@ func Main(m interface{ Run() int }) {
 
 // Isolated reports whether this process is the one that [Isolate] started, or
 // a child of it.
-func Isolated() bool { return os.Getenv(isolatedEnv) != "" }
+func Isolated() bool { return os.Getenv(IsolatedEnv) != "" }
 
 // Isolate runs the program again in new network, mount and PID namespaces, and
 // in a user namespace unless it is root. It returns only in the new process,
@@ -50,7 +50,7 @@ func Isolate(files ...*os.File) {
 func reexec(files []*os.File) int {
 	cmd := exec.Command("/proc/self/exe")
 	cmd.Args = os.Args
-	cmd.Env = append(os.Environ(), isolatedEnv+"=1", "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
+	cmd.Env = append(os.Environ(), IsolatedEnv+"=1", "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
 	cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = os.Stdin, os.Stdout, os.Stderr, files
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS | unix.CLONE_NEWPID,

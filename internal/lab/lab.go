@@ -41,6 +41,9 @@ type TB interface {
 // about to fail, or on a machine that is overloaded or emulated.
 const Patience = 2 * time.Minute
 
+// Long reports whether seeded tests should run at full length, as in `make test-long`.
+func Long() bool { return os.Getenv("LAB_LONG") != "" }
+
 const pollInterval = 100 * time.Millisecond
 
 // Eventually polls check until it returns nil, and fails with its last error

@@ -71,6 +71,9 @@ func (p *Process) Restart(t TB) {
 // PID returns the process ID, valid in this process's /proc.
 func (p *Process) PID() int { return p.cmd.Process.Pid }
 
+// Done returns a channel that is closed when the process ends.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
 // Running reports whether the process has yet to end.
 func (p *Process) Running() bool {
 	select {

@@ -84,9 +84,6 @@ func (c *Cluster) StartProxy(t TB, o ProxyOptions) *Proxy {
 // variant, and refuse a family's transactions while its marker file exists.
 // Probes and listings still work, as they do when a kernel rejects a rule.
 const (
-	plainWrapper = `#!/bin/sh
-exec '%s' "$@"
-`
 	restoreWrapper = `#!/bin/sh
 if [ -e '%s' ] && [ "$1" != --version ]; then
 	echo 'the lab fails this write' >&2
@@ -119,8 +116,9 @@ func (p *Proxy) writeWrappers(t TB) {
 	}
 	for _, f := range inet.Families() {
 		name, variant := pick(f, "iptables", "ip6tables"), p.Backend.IPTables(f)
-		scripts[name] = fmt.Sprintf(plainWrapper, Tool(t, variant))
-		scripts[name+"-save"] = fmt.Sprintf(plainWrapper, Tool(t, variant+"-save"))
+		for _, suffix := range []string{"", "-save"} {
+			must(t, os.Symlink(Tool(t, variant+suffix), filepath.Join(p.wrappers, name+suffix)))
+		}
 		scripts[name+"-restore"] = fmt.Sprintf(restoreWrapper, p.marker(f), Tool(t, variant+"-restore"))
 	}
 	for name, script := range scripts {

@@ -12,15 +12,15 @@ import (
 //go:embed tools.txt
 var toolList string
 
-// condaTool is a line of tools.txt whose program lives in the cache.
-type condaTool struct{ pkg, version string }
+// cachedTool is a line of tools.txt whose program lives in the cache.
+type cachedTool struct{ pkg, version string }
 
-func condaTools(program string) []condaTool {
-	var tools []condaTool
+func cachedTools(program string) []cachedTool {
+	var tools []cachedTool
 	for line := range strings.Lines(toolList) {
-		if f := strings.Fields(line); len(f) == 4 && f[1] == "conda" && f[3] == program {
+		if f := strings.Fields(line); len(f) == 4 && (f[1] == "conda" || f[1] == "go") && f[3] == program {
 			pkg, version, _ := strings.Cut(f[2], "=")
-			tools = append(tools, condaTool{pkg, version})
+			tools = append(tools, cachedTool{pkg, version})
 		}
 	}
 	return tools
@@ -38,7 +38,7 @@ func CacheDir(t TB) string {
 // version, else from PATH. A missing program fails the test.
 func Tool(t TB, program string) string {
 	t.Helper()
-	if pinned := condaTools(program); len(pinned) > 0 {
+	if pinned := cachedTools(program); len(pinned) > 0 {
 		return toolVersion(t, program, pinned[0].version)
 	}
 	return lookPath(t, program)
@@ -47,7 +47,7 @@ func Tool(t TB, program string) string {
 // toolVersion takes a whole version or a leading part of one, such as "1.25".
 func toolVersion(t TB, program, version string) string {
 	t.Helper()
-	for _, tool := range condaTools(program) {
+	for _, tool := range cachedTools(program) {
 		if strings.HasPrefix(tool.version+".", version+".") {
 			return lookPath(t, filepath.Join(CacheDir(t), tool.pkg+"-"+tool.version, "bin", program))
 		}
@@ -68,7 +68,7 @@ func lookPath(t TB, program string) string {
 // ProxyVersions returns the kube-proxy versions that the lab can run, oldest first.
 func ProxyVersions() []string {
 	var versions []string
-	for _, tool := range condaTools("kube-proxy") {
+	for _, tool := range cachedTools("kube-proxy") {
 		versions = append(versions, tool.version)
 	}
 	slices.Sort(versions)

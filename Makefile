@@ -1,0 +1,75 @@
+# Everything is compiled in two ways only, as shipped and with the race
+# detector, because each further way compiles all dependencies again.
+STATIC := CGO_ENABLED=0 GOFLAGS="$$(go env GOFLAGS) -trimpath"
+TAGS   := soak,vm
+TOOLS  := scripts/install-tools
+HELM   ?= $(shell $(TOOLS) --path helm)
+
+# Most lab tests wait more than they compute, so more run at once than there are cores.
+GO_TEST = go test -count=1 -vet=off -parallel=4 $(TESTFLAGS)
+PKGS     ?= ./...
+FUZZTIME ?= 30s
+
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+.PHONY: build demo test lint test-race test-vm test-long fuzz soak bench tools modules help \
+	build/exporter build/exporter-race
+
+build: ## Build ./proxyhealth_exporter
+	$(STATIC) go build -ldflags '$(RELEASE_LDFLAGS)' -o proxyhealth_exporter .
+
+demo: ## Break IPv6 under a real kube-proxy, and see who notices (DEMOFLAGS=--keep-running)
+	@$(TOOLS) demo
+	@echo 'Building the exporter and the demo'
+	@$(STATIC) go build -o build/ . ./internal/lab/demo
+	@LAB_EXPORTER=$(CURDIR)/build/proxyhealth_exporter build/demo $(DEMOFLAGS)
+
+test: lint test-race ## Run the linters, then the unit and lab tests with the race detector
+
+lint: ## Run gofmt, go vet and golangci-lint
+	@$(TOOLS) lint
+	@files=$$(gofmt -l .) && [ -z "$$files" ] || { echo "gofmt would change: $$files"; exit 1; }
+	$(STATIC) go vet -tags $(TAGS) ./...
+	$(STATIC) "$$($(TOOLS) --path golangci-lint)" run ./...
+
+test-race: modules build/exporter-race ## Run the unit and lab tests alone (PKGS, TESTFLAGS)
+	@$(TOOLS) demo test
+	LAB_EXPORTER=$(CURDIR)/build/exporter-race $(GO_TEST) -race -timeout=20m $(PKGS)
+
+test-vm: build/exporter ## Test IPVS mode, and the other backends, on Debian's kernel under qemu
+	@$(TOOLS) demo vm
+	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags vm -timeout=20m -v -run '^TestVM$$' ./internal/e2e
+
+test-long: modules build/exporter ## Run the lab tests with the seeded ones at full length (PKGS, TESTFLAGS)
+	@$(TOOLS) demo test
+	LAB_LONG=1 LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -timeout=4h $(PKGS)
+
+fuzz: modules ## Run each fuzz target for FUZZTIME (PKGS)
+	scripts/fuzz $(FUZZTIME) $(PKGS)
+
+soak: build/exporter ## Watch the exporter's resources through long churn (TESTFLAGS)
+	@$(TOOLS) demo test
+	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags soak -timeout=2h -v -run Soak ./internal/...
+
+bench: build/exporter ## Measure the exporter beside kube-proxy (BENCHFLAGS)
+	@$(TOOLS) demo
+	$(STATIC) go build -o build/ ./internal/lab/bench
+	LAB_EXPORTER=$(CURDIR)/build/exporter build/bench $(BENCHFLAGS)
+
+tools: ## Install every tool that the tests need
+	$(TOOLS) demo lint test vm
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+# Tests that build Go code do so in the lab, which has no network.
+modules:
+	go mod download
+
+build/exporter:
+	$(STATIC) go build -o $@ .
+
+build/exporter-race:
+	go build -race -o $@ .
+
+include deploy/build.mk
