@@ -85,7 +85,7 @@ func Node(name string) *corev1.Node {
 // kubeconfig that goes through it. The token is in the file "token" beside it.
 func (c *Cluster) Connect(t TB, token string) (relay *Relay, kubeconfig string) {
 	t.Helper()
-	relay = NewRelay(t, c.Listen(t, "127.0.0.1:0"), c.API.dial)
+	relay = NewRelay(t, c.Listen(t, "127.0.0.1:0"), c.dial)
 	dir := c.mkdir(t, "client")
 	for name, content := range map[string]string{
 		"ca.crt":     string(c.CA),

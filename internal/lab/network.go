@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"os"
 	"strings"
 	"time"
 
@@ -36,24 +37,34 @@ func EndpointIP(f inet.Family, i int) netip.Addr {
 	return pickAddr(f, fmt.Sprintf("10.244.%d.%d", i>>8, i&0xff), fmt.Sprintf("fd00:10:244:1::%x", i-256))
 }
 
+// HasIPv6 reports whether the kernel has IPv6. Without it, nodes get IPv4 addresses alone.
+func HasIPv6() bool {
+	_, err := os.Stat("/proc/sys/net/ipv6/conf")
+	return err == nil
+}
+
 // wire gives the node its three neighbours.
 func (c *Cluster) wire(t TB) {
 	t.Helper()
 	c.Outside, c.Pod, c.Backends = NewNamespace(t), NewNamespace(t), NewNamespace(t)
-	for _, n := range []*Namespace{c.Namespace, c.Outside, c.Pod, c.Backends} {
-		// Until link-local addresses pass this check, neighbours cannot be found.
-		n.Sysctl(t, "net/ipv6/conf/all/accept_dad", "0")
-		n.Sysctl(t, "net/ipv6/conf/default/accept_dad", "0")
-	}
+	families := []inet.Family{inet.IPv4}
 	c.Sysctl(t, "net/ipv4/ip_forward", "1")
-	c.Sysctl(t, "net/ipv6/conf/all/forwarding", "1")
+	if HasIPv6() {
+		families = append(families, inet.IPv6)
+		c.Sysctl(t, "net/ipv6/conf/all/forwarding", "1")
+		for _, n := range []*Namespace{c.Namespace, c.Outside, c.Pod, c.Backends} {
+			// Until link-local addresses pass this check, neighbours cannot be found.
+			n.Sysctl(t, "net/ipv6/conf/all/accept_dad", "0")
+			n.Sysctl(t, "net/ipv6/conf/default/accept_dad", "0")
+		}
+	}
 
 	var node strings.Builder
 	peers := map[*Namespace]string{}
 	link := func(device string, peer *Namespace, nodeSide, peerSide func(inet.Family) netip.Addr) {
 		fmt.Fprintf(&node, "link add %s type veth peer name eth0 netns %s\nlink set %[1]s up\n", device, peer.Path())
 		peers[peer] = "link set eth0 up\n"
-		for _, f := range inet.Families() {
+		for _, f := range families {
 			length := pick(f, "24", "64 nodad")
 			fmt.Fprintf(&node, "address add %s/%s dev %s\n", nodeSide(f), length, device)
 			peers[peer] += fmt.Sprintf("address add %s/%s dev eth0\nroute add default via %s\n", peerSide(f), length, nodeSide(f))
@@ -63,7 +74,7 @@ func (c *Cluster) wire(t TB) {
 	link("eth0", c.Outside, NodeIP, OutsideIP)
 	link("pod0", c.Pod, func(f inet.Family) netip.Addr { return PodIP(f).Prev() }, PodIP)
 	link("eth1", c.Backends, func(f inet.Family) netip.Addr { return backendsIP(f).Prev() }, backendsIP)
-	for _, f := range inet.Families() {
+	for _, f := range families {
 		pods := strings.Split(PodCIDRs, ",")[f]
 		fmt.Fprintf(&node, "route add default via %s\nroute add %s via %s\n", OutsideIP(f), pods, backendsIP(f))
 		// Every pod address is local there, but for the node's own pods.

@@ -23,7 +23,9 @@ const (
 	payload = "/run/payload"
 	// apiAddr is lab.APIAddr through qemu's user network, which ends in the cluster's namespace.
 	apiAddr = "10.0.2.2:6443"
-	timeout = 15 * time.Minute
+	// Without norandmaps, qemu translates each program again at every exec.
+	commandLine = "console=ttyS0 quiet panic=-1 norandmaps mitigations=off init_on_alloc=0 tsc=reliable no_timer_check"
+	timeout     = 15 * time.Minute
 )
 
 //go:embed init.sh
@@ -53,15 +55,14 @@ func Modprobe(t lab.TB, n *lab.Namespace, modules ...string) {
 
 // Run boots the virtual machine, runs this program there with args, logs its
 // output, and fails unless it exits with zero.
-func Run(t lab.TB, args ...string) {
+func Run(t lab.TB, kernelArgs []string, args ...string) {
 	t.Helper()
 	c := lab.New(t)
 	qemu := c.Start(t, lab.Tool(t, "qemu-system-x86_64"),
 		"-accel", "tcg,thread=multi", "-smp", "2", "-m", "2G",
 		"-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-kernel", filepath.Join(kernelDir(t), "vmlinuz"), "-initrd", initramfs(t, c, args),
-		// With addresses randomised, qemu would translate each program again at every exec.
-		"-append", "console=ttyS0 quiet panic=-1 norandmaps mitigations=off init_on_alloc=0 tsc=reliable no_timer_check",
+		"-append", commandLine+" "+strings.Join(kernelArgs, " "),
 		"-nic", "user,model=virtio-net-pci,ipv6=off",
 		"-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap")
 	select {
