@@ -96,7 +96,7 @@ func initramfs(t lab.TB, c *lab.Cluster, args []string) string {
 	write("payload/ca.crt", c.CA)
 	add("payload/test", "/proc/self/exe")
 	add("payload/exporter", lab.ExporterBinary(t))
-	add("bin/busybox", lab.Tool(t, "busybox"))
+	add("bin/busybox", filepath.Join(kernelDir(t), "busybox"))
 	for i, module := range bootModules(t, c.Namespace) {
 		add(fmt.Sprintf("modules/%02d-%s", i, filepath.Base(module)), module)
 	}
