@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -100,8 +101,17 @@ func verify(cfg *rest.Config) error {
 			return err
 		}
 	}
-	_, err := newClient(cfg, timing{})
-	return err
+	c, err := newClient(cfg, timing{})
+	if err != nil || cfg.CertFile == "" {
+		return err
+	}
+	// A certificate in a file is otherwise first read at the handshake.
+	if t := c.pool.Load().TLSClientConfig; t != nil && t.GetClientCertificate != nil {
+		if _, err := t.GetClientCertificate(&tls.CertificateRequestInfo{}); err != nil {
+			return fmt.Errorf("client certificate %s: %w", cfg.CertFile, err)
+		}
+	}
+	return nil
 }
 
 func exists(path string) bool {
