@@ -14,7 +14,7 @@ import (
 
 const (
 	minInterval    = 5 * time.Second
-	maxInterval    = 15 * time.Minute
+	maxInterval    = 30 * time.Minute
 	absentInterval = time.Minute
 	// restFactor holds the passes to a thousandth of a core.
 	restFactor = 1000
