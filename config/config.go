@@ -77,7 +77,7 @@ func Parse(args []string, stdout io.Writer) (*Config, error) {
 	err := checkSwitches(f.app)
 	var command string
 	if err == nil {
-		command, err = f.app.Parse(args)
+		command, err = f.app.Parse(withCommand(f.app, attachDashes(args)))
 	}
 	if done {
 		return nil, ErrDone
@@ -89,6 +89,37 @@ func Parse(args []string, stdout io.Writer) (*Config, error) {
 		return nil, errors.New(strings.Join(strings.Fields(err.Error()), " "))
 	}
 	return &f.config, nil
+}
+
+// withCommand supplies the default command. With kingpin's own default, a last
+// flag that lacks its value passes unnoticed.
+func withCommand(app *kingpin.Application, args []string) []string {
+	parsed, err := app.ParseContext(args)
+	if err != nil || parsed.SelectedCommand != nil {
+		return args
+	}
+	for _, e := range parsed.Elements {
+		if e.Clause == app.HelpFlag {
+			return args
+		}
+	}
+	return append([]string{"serve"}, args...)
+}
+
+// attachDashes joins a lone "-" to its flag, since kingpin reads it as an empty word.
+func attachDashes(args []string) []string {
+	var out []string
+	for _, arg := range args {
+		switch last := len(out) - 1; {
+		case arg != "-":
+			out = append(out, arg)
+		case last >= 0 && strings.HasPrefix(out[last], "--") && !strings.Contains(out[last], "="):
+			out[last] += "=-"
+		default:
+			out = append(out, "--rules=-")
+		}
+	}
+	return out
 }
 
 // checkSwitches names the variable that holds a bad boolean, which kingpin does not.

@@ -57,7 +57,7 @@ func newFlags() *flags {
 	c.Log = &promslog.Config{}
 	promslogflag.AddFlags(app, c.Log)
 
-	app.Command("serve", "Serve metrics and health until stopped. This is the default.").Default()
+	app.Command("serve", "Serve metrics and health until stopped. This is the default.")
 	f.check = app.Command("check", "Compare once. Exits 0 when in sync, 1 on a mismatch and 2 when it can't tell.")
 	f.check.Flag("output", "Format of the report: text or json.").
 		Default("text").StringVar(&f.output)
