@@ -17,7 +17,11 @@ import (
 // MaxSize is the largest file that is read. The rules of 5,000 Services take a few tens of MiB.
 const MaxSize = 512 << 20
 
-const byteOrderMark = "\ufeff"
+const (
+	byteOrderMark = "\ufeff"
+	// headSize is how much is looked at to tell the encoding.
+	headSize = 512
+)
 
 // escapes matches a terminal's control sequences: colours and cursor moves,
 // window titles, and the short ones.
@@ -68,14 +72,14 @@ func tooLarge(limit int) error { return fmt.Errorf("larger than the limit of %d 
 // readAll reads in chunks, so that an endless pipe costs the limit and no copying.
 func readAll(r io.Reader, limit int) ([]byte, error) {
 	in := bufio.NewReader(r)
-	head, err := in.Peek(512)
+	head, err := in.Peek(headSize)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
 	}
 	if _, wide := endianness(head); !wide && bytes.IndexByte(head, 0) >= 0 {
 		return nil, errors.New("not a text file; if it is an archive, unpack it first")
 	}
-	if err != nil {
+	if len(head) < headSize {
 		return head, nil // a terminal gives its end of file only once
 	}
 	var chunks [][]byte
@@ -102,7 +106,7 @@ func endianness(data []byte) (e unicode.Endianness, wide bool) {
 	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
 		return unicode.BigEndian, true
 	}
-	units := min(len(data), 512) / 2
+	units := min(len(data), headSize) / 2
 	var little, big int
 	for i := range units {
 		switch first, second := data[2*i], data[2*i+1]; {
