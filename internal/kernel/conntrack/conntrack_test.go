@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/mdlayher/netlink"
@@ -73,9 +74,24 @@ func TestInterval(t *testing.T) {
 			t.Errorf("interval(%v) = %v, want %v", cost, got, want)
 		}
 	}
-	if cost := cpuTime(func() { time.Sleep(200 * time.Millisecond) }); cost > 100*time.Millisecond {
-		t.Errorf("sleeping cost %v", cost)
-	}
+}
+
+func TestFirstJudgeEndsTheRest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		start := time.Now()
+		p := New(func() Judge {
+			if time.Since(start) < 12*time.Second {
+				return nil
+			}
+			return func(_, _ netip.AddrPort) bool { return false }
+		}, nil)
+		for _, want := range []time.Duration{15 * time.Second, 15*time.Second + time.Minute} {
+			if p.rest(t.Context(), time.Minute); time.Since(start) != want {
+				t.Errorf("rested until %v, want %v", time.Since(start), want)
+			}
+			p.judged = true
+		}
+	})
 }
 
 // entry encodes an IPv4 flow as the kernel does.

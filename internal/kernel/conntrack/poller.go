@@ -3,10 +3,7 @@ package conntrack
 import (
 	"context"
 	"log/slog"
-	"runtime"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/source"
@@ -30,6 +27,7 @@ type Reading struct {
 type Poller struct {
 	flows  func() Judge
 	logger *slog.Logger
+	judged bool // whether any pass has had a Judge
 	latest source.Latest[Reading]
 }
 
@@ -43,8 +41,19 @@ func (p *Poller) Reading() Reading { return p.latest.Load() }
 
 // Run polls until ctx ends.
 func (p *Poller) Run(ctx context.Context) {
-	for source.Sleep(ctx, p.poll(ctx)) {
+	for p.rest(ctx, p.poll(ctx)) {
 	}
+}
+
+// rest waits for d, and reports whether ctx is still live. It ends early for the
+// first Judge, or a large table's stale flows would go unseen for minutes after start-up.
+func (p *Poller) rest(ctx context.Context, d time.Duration) bool {
+	for ; !p.judged && p.flows != nil && d > minInterval; d -= minInterval {
+		if live := source.Sleep(ctx, minInterval); !live || p.flows() != nil {
+			return live
+		}
+	}
+	return source.Sleep(ctx, d)
 }
 
 // poll makes one pass and returns the time to the next.
@@ -52,13 +61,14 @@ func (p *Poller) poll(ctx context.Context) time.Duration {
 	var judge Judge
 	if p.flows != nil {
 		judge = p.flows()
+		p.judged = p.judged || judge != nil
 	}
 	var (
 		counts inet.PerFamily[Counts]
 		err    error
 	)
 	start := time.Now()
-	cost := cpuTime(func() { counts, err = Read(ctx, judge) })
+	cost := source.CPUTime(func() { counts, err = Read(ctx, judge) })
 	if ctx.Err() != nil {
 		return 0
 	}
@@ -78,16 +88,4 @@ func (p *Poller) poll(ctx context.Context) time.Duration {
 
 func interval(cost time.Duration) time.Duration {
 	return min(max(cost*restFactor, minInterval), maxInterval)
-}
-
-// cpuTime returns the CPU time that fn took, which includes the kernel's walk
-// of the table. The clock on the wall would also count waiting on a busy node.
-func cpuTime(fn func()) time.Duration {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	var before, after unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &before) // can't fail for this clock
-	fn()
-	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &after)
-	return time.Duration(after.Nano() - before.Nano())
 }
