@@ -16,7 +16,9 @@ type Dump struct {
 	Family inet.Family
 	// Tables holds nat and filter, where the dump has them.
 	Tables []*ruleset.Table
-	// Line is where the dump starts.
+	// Proxied is set when any table, even mangle, has a chain of kube-proxy's.
+	Proxied bool
+	// Line is where the dump's last table starts.
 	Line int
 }
 
@@ -68,8 +70,9 @@ func (o origin) admits(before []*section, next *section) bool {
 }
 
 func assemble(sections []*section, from origin) (Dump, error) {
-	dump := Dump{Family: from.family, Line: sections[0].line}
+	dump := Dump{Family: from.family, Line: sections[len(sections)-1].line}
 	for _, s := range sections {
+		dump.Proxied = dump.Proxied || s.chains["KUBE-PROXY-CANARY"] != nil || s.chains["KUBE-SERVICES"] != nil
 		if s.name != ruleset.NATTable && s.name != ruleset.FilterTable {
 			continue
 		}
@@ -78,14 +81,6 @@ func assemble(sections []*section, from origin) (Dump, error) {
 			return Dump{}, err
 		}
 		dump.Tables = append(dump.Tables, table)
-	}
-	hasNAT := slices.ContainsFunc(sections, func(s *section) bool { return s.name == ruleset.NATTable })
-	proxied := slices.ContainsFunc(sections, func(s *section) bool {
-		return s.chains["KUBE-PROXY-CANARY"] != nil || s.chains["KUBE-SERVICES"] != nil
-	})
-	if proxied && !hasNAT {
-		last := sections[len(sections)-1]
-		return Dump{}, &LineError{last.line, fmt.Errorf("the %s dump ends with table %q and has no nat table: it is truncated or partial", from.family, last.name)}
 	}
 	return dump, nil
 }

@@ -71,6 +71,14 @@ func (e *Element) ID() string {
 	return e.Key + e.Through
 }
 
+// Number returns the key of an element in a map of random numbers, which is host-endian.
+func (e *Element) Number() (uint32, bool) {
+	if len(e.Key) != 4 {
+		return 0, false
+	}
+	return binary.NativeEndian.Uint32([]byte(e.Key)), true
+}
+
 // Elements yields every element, in no order.
 func (s *Set) Elements() iter.Seq[*Element] {
 	return func(yield func(*Element) bool) {

@@ -1,0 +1,86 @@
+// Command proxyhealth_exporter compares the Service rules in the kernel with
+// the Kubernetes API, and reports on each IP family.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	versioncollector "github.com/prometheus/client_golang/prometheus/collectors/version"
+	"github.com/prometheus/common/promslog"
+	"github.com/prometheus/common/version"
+
+	"proxyhealth_exporter/collector"
+	"proxyhealth_exporter/config"
+	"proxyhealth_exporter/internal/check"
+	"proxyhealth_exporter/internal/kernel/conntrack"
+	"proxyhealth_exporter/internal/monitor"
+	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/server"
+	"proxyhealth_exporter/internal/status"
+	"proxyhealth_exporter/probe"
+)
+
+const program = "proxyhealth_exporter"
+
+// A usage error is 2, which for check also means "can't tell".
+const exitFailure, exitUsage = 1, 2
+
+func main() {
+	code, err := run(os.Args[1:], os.Stdout)
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "%s: %v\n", program, err)
+	}
+	os.Exit(code)
+}
+
+func run(args []string, stdout io.Writer) (int, error) {
+	c, err := config.Parse(args, stdout)
+	switch {
+	case errors.Is(err, config.ErrDone):
+		return 0, nil
+	case err != nil:
+		return exitUsage, err
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	if c.Check != nil {
+		return check.Run(ctx, c, stdout)
+	}
+	return serve(ctx, c)
+}
+
+func serve(ctx context.Context, c *config.Config) (int, error) {
+	logger := promslog.New(c.Log)
+	var p *probe.Probe
+	latest := func() *report.Report { return p.Report() }
+	sources, err := monitor.NewSources(c, logger, func() conntrack.Judge { return latest().StaleFlow })
+	if err != nil {
+		return exitUsage, err
+	}
+	metrics := collector.New(latest, c.MismatchInfo)
+	sources.Options.OnProgrammed = metrics.ObserveProgramming
+	p = probe.New(sources.Options)
+
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(metrics, versioncollector.NewCollector(program),
+		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+
+	logger.Info("Starting "+program, "version", version.Info(), "node", c.NodeName, "api", sources.Options.Cluster != nil)
+	defer sources.Start(ctx, p.Run)()
+	err = server.Serve(ctx, server.Options{
+		Web: c.Web, TelemetryPath: c.TelemetryPath, Gatherer: registry, Logger: logger,
+		Healthz: metrics.CountHealthz(p), Status: status.Handler(latest), StatusAllowRemote: c.StatusAllowRemote,
+	})
+	if err != nil {
+		return exitFailure, err
+	}
+	return 0, nil
+}
