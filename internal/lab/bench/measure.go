@@ -1,0 +1,221 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/lab"
+)
+
+// result is one backend's figures at one size.
+type result struct {
+	backend                              lab.Backend
+	dump, firstVerdict, scrape, reaction time.Duration
+	// CPU use is a share of one core.
+	idleCPU, churnCPU, proxyChurnCPU  float64
+	burstCPU                          time.Duration
+	memory, steadyMemory, proxyMemory int
+	syncWith, syncWithout             time.Duration
+	series                            int
+	// API load is the exporter's and then kube-proxy's.
+	atStart, idle, perChange [2]load
+}
+
+// load is what a client asked of the API server.
+type load struct{ requests, bytes float64 }
+
+func (l load) since(before load, per float64) load {
+	return load{(l.requests - before.requests) / per, (l.bytes - before.bytes) / per}
+}
+
+type run struct {
+	settings
+	*workload
+	audit    string
+	backend  lab.Backend
+	node     *lab.Cluster
+	proxy    *lab.Proxy
+	exporter *lab.Exporter
+}
+
+func (r *run) measure(t lab.TB) result {
+	res := result{backend: r.backend}
+	if r.awkward {
+		addForeignRules(t, r.node, r.backend)
+	}
+	if err := os.Truncate(r.audit, 0); err != nil {
+		t.Fatalf("%v", err)
+	}
+	// The lab shortens kube-proxy's minimum sync period; this is its default.
+	r.proxy = r.node.StartProxy(t, lab.ProxyOptions{Backend: r.backend, Flags: []string{"--iptables-min-sync-period=1s"}})
+	r.awaitProxy(t)
+	res.atStart[1] = r.load(t)[1]
+	res.dump = median(3, func() { r.dump(t) })
+	before := r.syncsDuring(t, func() { r.workload.churn(t, r.settings.churn) })
+
+	start := time.Now()
+	r.exporter = r.node.StartExporter(t, lab.ExporterOptions{StaleAfter: -1})
+	poll(t, 10*time.Millisecond, func() bool { return r.exporter.Health(t).Healthy })
+	res.firstVerdict, res.atStart[0] = time.Since(start), r.load(t)[0]
+	res.scrape = median(51, func() { r.exporter.Get(t, "/metrics") })
+
+	time.Sleep(5 * time.Second)
+	r.measureIdle(t, &res)
+	r.measureChurn(t, &res)
+	r.measureBurst(t, &res)
+	res.reaction = max(r.reaction(t, inet.IPv4), r.reaction(t, inet.IPv6))
+	m := r.exporter.Metrics(t)
+	if drift := m.Sum("proxyhealth_drift_events_total"); drift > 2 || strings.Contains(r.exporter.Log(), "state=stale") {
+		t.Errorf("a false alarm: %v drift events for 2 acts of damage, or a stale family", drift)
+	}
+	res.series, res.steadyMemory = len(m), r.exporter.Usage(t).RSS
+	res.memory, res.proxyMemory = r.exporter.Usage(t).PeakRSS, r.proxy.Usage(t).PeakRSS
+	r.exporter.Stop(t)
+
+	// Syncs without the exporter are timed before and after, so that drift in the machine cancels.
+	after := r.syncsDuring(t, func() { r.workload.churn(t, r.settings.churn) })
+	res.syncWithout = (before + after) / 2
+	return res
+}
+
+func (r *run) measureIdle(t lab.TB, res *result) {
+	cpu, api := r.exporter.Usage(t).CPU, r.load(t)
+	time.Sleep(r.settings.idle)
+	res.idleCPU = (r.exporter.Usage(t).CPU - cpu).Seconds() / r.settings.idle.Seconds()
+	for i, now := range r.load(t) {
+		res.idle[i] = now.since(api[i], r.settings.idle.Minutes())
+	}
+}
+
+func (r *run) measureChurn(t lab.TB, res *result) {
+	start, cpu, proxyCPU, api, changes := time.Now(), r.exporter.Usage(t).CPU, r.proxy.Usage(t).CPU, r.load(t), r.changes
+	res.syncWith = r.syncsDuring(t, func() { r.workload.churn(t, 2*r.settings.churn) })
+	took := time.Since(start).Seconds()
+	res.churnCPU, res.proxyChurnCPU = (r.exporter.Usage(t).CPU-cpu).Seconds()/took, (r.proxy.Usage(t).CPU-proxyCPU).Seconds()/took
+	for i, now := range r.load(t) {
+		res.perChange[i] = now.since(api[i], float64(r.changes-changes))
+	}
+	r.awaitExporter(t, true)
+}
+
+func (r *run) measureBurst(t lab.TB, res *result) {
+	cpu := r.exporter.Usage(t).CPU
+	for range 100 {
+		r.change(t)
+	}
+	r.awaitProxy(t)
+	r.awaitExporter(t, true)
+	res.burstCPU = r.exporter.Usage(t).CPU - cpu
+}
+
+// reaction aims one DNAT at the wrong pod and back, which leaves the table's
+// size alone, and returns the longer of the two waits for the metrics to follow.
+func (r *run) reaction(t lab.TB, f inet.Family) (longest time.Duration) {
+	right := netip.AddrPortFrom(lab.EndpointIP(f, 1), lab.TargetPort)
+	wrong := netip.AddrPortFrom(lab.EndpointIP(f, 9), lab.TargetPort)
+	rules, err := r.node.Rules(r.backend, f)
+	pattern := `(?m)^-A (KUBE-SEP-\w+) (.*--to-destination )` + regexp.QuoteMeta(right.String()) + `$`
+	if r.backend == lab.NFTables {
+		pattern = `chain (endpoint-\S+) \{\n.*\n\s*(.* dnat to )` + regexp.QuoteMeta(right.String()) + `\n`
+	}
+	m := regexp.MustCompile(pattern).FindStringSubmatch(rules)
+	if m == nil {
+		t.Fatalf("find the rule for %v: %v", right, err)
+	}
+	for _, to := range []netip.AddrPort{wrong, right} {
+		if r.backend == lab.NFTables {
+			r.node.Pipe(t, fmt.Sprintf("flush chain %[1]s kube-proxy %[2]s\nadd rule %[1]s kube-proxy %[2]s %[3]s%[4]v\n", lab.NFTFamily(f), m[1], m[2], to), "nft", "-f", "-")
+		} else {
+			r.node.Pipe(t, fmt.Sprintf("*nat\n-R %s 2 %s%v\nCOMMIT\n", m[1], m[2], to), r.backend.IPTables(f)+"-restore", "--noflush")
+		}
+		start := time.Now()
+		r.awaitExporter(t, to == right)
+		longest = max(longest, time.Since(start))
+	}
+	return longest
+}
+
+func (r *run) awaitExporter(t lab.TB, inSync bool) {
+	poll(t, 100*time.Millisecond, func() bool { return (r.exporter.Metrics(t).Sum("proxyhealth_mismatches") == 0) == inSync })
+}
+
+// awaitProxy waits until kube-proxy has synced all that it has queued, and has come to rest.
+func (r *run) awaitProxy(t lab.TB) {
+	poll(t, 100*time.Millisecond, func() bool {
+		cpu := r.proxy.Usage(t).CPU
+		time.Sleep(1500 * time.Millisecond)
+		m := r.proxy.Metrics(t)
+		families := inet.Families()
+		return r.proxy.Usage(t).CPU-cpu < 100*time.Millisecond && !slices.ContainsFunc(families[:], func(f inet.Family) bool {
+			synced := m.Sum("kubeproxy_sync_proxy_rules_last_timestamp_seconds", "ip_family", f.String())
+			return synced == 0 || synced < m.Sum("kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds", "ip_family", f.String())
+		})
+	})
+}
+
+// syncsDuring returns the mean duration of the syncs that work brings about.
+func (r *run) syncsDuring(t lab.TB, work func()) time.Duration {
+	const name = "kubeproxy_sync_proxy_rules_duration_seconds"
+	before := r.proxy.Metrics(t)
+	work()
+	r.awaitProxy(t)
+	after := r.proxy.Metrics(t)
+	return time.Duration(float64(time.Second) * (after.Sum(name+"_sum") - before.Sum(name+"_sum")) / (after.Sum(name+"_count") - before.Sum(name+"_count")))
+}
+
+func (r *run) dump(t lab.TB) {
+	for _, f := range inet.Families() {
+		if r.backend == lab.NFTables {
+			r.node.Run(t, "nft", "-j", "list", "table", lab.NFTFamily(f), "kube-proxy")
+		} else {
+			r.node.Run(t, r.backend.IPTables(f)+"-save")
+		}
+	}
+}
+
+// load returns the totals so far. Bytes are those on the wire, in both directions.
+func (r *run) load(t lab.TB) (totals [2]load) {
+	log, err := os.ReadFile(r.audit)
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		t.Fatalf("%v", err)
+	}
+	relays := [2]*lab.Relay{1: r.proxy.Relay}
+	if r.exporter != nil {
+		relays[0] = r.exporter.Relay
+	}
+	for i, user := range []string{"exporter", "kube-proxy"} {
+		totals[i].requests = float64(strings.Count(string(log), `"username":"`+user+`"`))
+		if relays[i] != nil {
+			sent, received := relays[i].Bytes()
+			totals[i].bytes = float64(sent + received)
+		}
+	}
+	return totals
+}
+
+func median(n int, work func()) time.Duration {
+	times := make([]time.Duration, n)
+	for i := range times {
+		start := time.Now()
+		work()
+		times[i] = time.Since(start)
+	}
+	slices.Sort(times)
+	return times[n/2]
+}
+
+// poll is more patient than the lab, since a first sync can take minutes.
+func poll(t lab.TB, every time.Duration, done func() bool) {
+	for deadline := time.Now().Add(20 * time.Minute); !done(); time.Sleep(every) {
+		if time.Now().After(deadline) {
+			t.Fatalf("timed out")
+		}
+	}
+}
