@@ -49,7 +49,10 @@ func (g *Generator) slicePorts(a *app) []discoveryv1.EndpointPort {
 		port := discoveryv1.EndpointPort{Name: new(p.Name), Protocol: new(p.Protocol), Port: new(offset + p.Port)}
 		switch g.rng.IntN(40) {
 		case 0:
-			port.Port = nil
+			// Beside another port, this crashes kube-proxy 1.29.
+			if len(a.service.Spec.Ports) == 1 {
+				port.Port = nil
+			}
 		case 1:
 			port.Protocol = new(oneOf(g, corev1.ProtocolTCP, corev1.ProtocolUDP))
 		}
