@@ -71,7 +71,8 @@ func (f *Family) applySlice(c service.Change) {
 	s := f.state(c.Slice.Service)
 	old := &service.Slice{}
 	if i := slices.IndexFunc(s.slices, func(o *service.Slice) bool { return o.Name == c.Slice.Name }); i >= 0 {
-		old, s.slices = s.slices[i], slices.Delete(s.slices, i, i+1)
+		old = s.slices[i]
+		s.slices = slices.Delete(s.slices, i, i+1)
 	}
 	if !c.Deleted {
 		s.slices = append(s.slices, c.Slice)
