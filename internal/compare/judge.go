@@ -52,8 +52,8 @@ type Mismatch struct {
 }
 
 func (f *Family) judge(fr *front, p *pass) {
-	tracer := f.installs[f.primary].tracer
-	row := tracer.Row(fr.Frontend)
+	primary := f.installs[f.primary]
+	row := primary.tracer.Row(fr.Frontend)
 	rewritten := fr.actual == nil || !fr.actual.Equal(row.Actual)
 	if fr.actual = row.Actual; rewritten {
 		fr.written = p.Changed[f.primary]
@@ -65,7 +65,7 @@ func (f *Family) judge(fr *front, p *pass) {
 		fr.owner = row.Owner
 	}
 
-	q := service.Question{Wants: fr.wants, Actual: row.Actual, Declared: row.Declared}
+	q := service.Question{Wants: fr.wants, Actual: row.Actual, Declared: row.Declared, Unhooked: primary.fault.Reason == service.Unhooked}
 	diff, was := f.diff(fr, row, q), fr.mismatch
 	var explained bool
 	fr.mismatch, explained = f.age(fr, was, diff, q, p)

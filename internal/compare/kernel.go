@@ -30,6 +30,8 @@ type install struct {
 	changed bool
 	// moved is set when the latest update brought any new table of its own.
 	moved bool
+	// fault is what is wrong with its hooks or its dispatch chain.
+	fault trace.Fault
 }
 
 func modeOf(b ruleset.Backend) service.Mode {
@@ -119,8 +121,11 @@ func (f *Family) update(b ruleset.Backend, found trace.Installation, in Input) (
 	for i, table := range found.Tables {
 		current.census[i].Update(table)
 	}
+	if current.moved {
+		current.fault = current.tracer.Fault(found, true)
+	}
 	if b == f.primary {
-		return current.moved && (!found.Present() || f.served == 0 || current.tracer.Fault(found, true) != trace.Fault{})
+		return current.moved && (f.served == 0 || current.fault != trace.Fault{})
 	}
 	return isNew || current.changed
 }

@@ -80,6 +80,9 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 	for _, port := range s.Ports {
 		bs := gather(port, from, b)
 		cluster := clusterPolicy(bs, b, site.Zone)
+		if s.Name == (Name{"openshift-dns", "dns-default"}) { // OpenShift's kube-proxy is patched to prefer a local one
+			cluster = cluster.add(bs.where(func(e *Endpoint) bool { return e.Ready && e.Local }), false)
+		}
 		exposed := port.NodePort != 0 || len(externalIPs) > 0 || len(balancers) > 0
 		internal := Want{Owner: Owner{Service: s.Name, PortName: port.Name}, Inside: cluster, Outside: cluster, Affinity: s.Affinity}
 		if port.Protocol == inet.UDP {

@@ -72,6 +72,8 @@ type Question struct {
 	Actual *Actual
 	// Declared is set when the kernel has a rule for the frontend, reachable or not.
 	Declared bool
+	// Unhooked is set when some hook does not lead to the dispatch chain.
+	Unhooked bool
 	// Leftover judges a second ruleset, which is wrong only where it takes traffic.
 	Leftover bool
 }
@@ -277,7 +279,7 @@ func (q Question) explain(p point, site Site) Diff {
 	switch {
 	case p.got.TakenBy != "":
 		d.Reason = WrongVerdict
-	case !p.got.Handled && !p.got.Dispatched && q.Declared:
+	case q.Declared && (!p.got.Handled && !p.got.Dispatched || q.Unhooked && !forwards):
 		d.Reason = Unhooked
 	case w.bars(p.src) && p.got.Dispatched && (p.got.Handled || q.Actual.Handled()):
 		d.Reason = SourceRanges
