@@ -1,0 +1,292 @@
+package e2e
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/lab"
+)
+
+// A mutSite is a rule, or an element of a named set or map, as its tool prints it.
+type mutSite struct {
+	table, parent string
+	index         int
+	element       bool
+	text          string
+}
+
+// A mutation replaces a site's text, deletes it if text is empty, or inserts a rule before it.
+type mutation struct {
+	kind string
+	site mutSite
+	text string
+}
+
+const (
+	mutDelete   = "delete"
+	mutRetarget = "retarget"
+	mutAddress  = "address"
+	mutPort     = "port"
+	mutVerdict  = "verdict"
+	mutInsert   = "insert"
+)
+
+func (m mutation) String() string {
+	return fmt.Sprintf("%s in %s %s, at %d\n\twas: %s\n\tnew: %s", m.kind, m.site.table, m.site.parent, m.site.index+1, m.site.text, m.text)
+}
+
+// mutRules is one family of kube-proxy's rules, as it wrote them.
+type mutRules struct {
+	node   *rigNode
+	family inet.Family
+	sites  []mutSite
+	// chains has each table's chains that can be jumped to.
+	chains       map[string][]string
+	affinitySets []string
+}
+
+func newMutRules(t *testing.T, n *rigNode, f inet.Family) *mutRules {
+	r := &mutRules{node: n, family: f, chains: map[string][]string{}}
+	if r.native() {
+		r.parseNFT(n.rules(t, f))
+	} else {
+		r.parseIPTables(n.rules(t, f))
+	}
+	// kube-proxy writes Services in no fixed order, which would defeat the seed.
+	slices.SortStableFunc(r.sites, func(a, b mutSite) int {
+		return strings.Compare(a.table+a.parent+a.text, b.table+b.parent+b.text)
+	})
+	for _, chains := range r.chains {
+		slices.Sort(chains)
+	}
+	return r
+}
+
+func (r *mutRules) native() bool { return r.node.backend == lab.NFTables }
+
+func (r *mutRules) parseIPTables(dump string) {
+	var table string
+	counts := map[string]int{}
+	for line := range strings.SplitSeq(dump, "\n") {
+		switch words := strings.SplitN(line, " ", 3); {
+		case strings.HasPrefix(line, "*"):
+			table = line[1:]
+			clear(counts)
+		case strings.HasPrefix(line, ":KUBE-") && !strings.Contains(line, "CANARY"):
+			r.chains[table] = append(r.chains[table], words[0][1:])
+		case words[0] == "-A":
+			r.sites = append(r.sites, mutSite{table: table, parent: words[1], index: counts[words[1]], text: words[2]})
+			counts[words[1]]++
+		}
+	}
+}
+
+func (r *mutRules) parseNFT(dump string) {
+	table := lab.NFTFamily(r.family) + " kube-proxy"
+	elements := regexp.MustCompile(`(?s)elements = \{(.*)\}`)
+	for _, block := range regexp.MustCompile(`(?ms)^\t(chain|set|map) (\S+) \{\n(.*?)^\t\}`).FindAllStringSubmatch(dump, -1) {
+		kind, name, body := block[1], block[2], block[3]
+		switch {
+		case strings.HasPrefix(name, "affinity-"):
+			r.affinitySets = append(r.affinitySets, name)
+		case kind == "chain":
+			if !strings.Contains(body, " hook ") {
+				r.chains[table] = append(r.chains[table], name)
+			}
+			for i, rule := range mutNFTRules(body) {
+				r.sites = append(r.sites, mutSite{table: table, parent: name, index: i, text: rule})
+			}
+		case elements.MatchString(body):
+			for element := range strings.SplitSeq(elements.FindStringSubmatch(body)[1], ",") {
+				r.sites = append(r.sites, mutSite{table: table, parent: name, element: true, text: strings.TrimSpace(element)})
+			}
+		}
+	}
+}
+
+func mutNFTRules(listing string) []string {
+	var rules []string
+	for line := range strings.SplitSeq(listing, "\n") {
+		if rule, ok := strings.CutPrefix(line, "\t\t"); ok && !strings.HasPrefix(rule, "type ") && !strings.HasPrefix(rule, "comment ") {
+			rules = append(rules, rule)
+		}
+	}
+	return rules
+}
+
+func (r *mutRules) apply(t *testing.T, m mutation) error {
+	s := m.site
+	if !r.native() {
+		command := fmt.Sprintf("-R %s %d %s", s.parent, s.index+1, m.text)
+		switch m.kind {
+		case mutDelete:
+			command = fmt.Sprintf("-D %s %d", s.parent, s.index+1)
+		case mutInsert:
+			command = "-I" + command[2:]
+		}
+		return r.node.write(r.family, fmt.Sprintf("*%s\n%s\nCOMMIT\n", s.table, command))
+	}
+	if s.element {
+		return r.node.write(r.family, s.swapElement(s.text, m.text))
+	}
+	listing := r.node.Run(t, "nft", "--handle", "list chain "+s.table+" "+s.parent)
+	_, handle, _ := strings.Cut(mutNFTRules(listing)[s.index], " # ")
+	verb := "replace"
+	if m.kind == mutDelete || m.kind == mutInsert {
+		verb = m.kind
+	}
+	return r.node.write(r.family, fmt.Sprintf("%s rule %s %s %s %s\n", verb, s.table, s.parent, handle, m.text))
+}
+
+func (s mutSite) swapElement(from, to string) (script string) {
+	if from != "" {
+		key := regexp.MustCompile(` (comment|:) .*`).ReplaceAllString(from, "")
+		script = fmt.Sprintf("delete element %s %s { %s }\n", s.table, s.parent, key)
+	}
+	if to != "" {
+		script += fmt.Sprintf("create element %s %s { %s }\n", s.table, s.parent, to)
+	}
+	return script
+}
+
+func (r *mutRules) undo(t *testing.T, m mutation) {
+	t.Helper()
+	s := m.site
+	rules := slices.DeleteFunc(slices.Clone(r.sites), func(o mutSite) bool { return o.table != s.table || o.parent != s.parent })
+	slices.SortFunc(rules, func(a, b mutSite) int { return a.index - b.index })
+	var script strings.Builder
+	switch {
+	case !r.native():
+		fmt.Fprintf(&script, "*%s\n-F %s\n", s.table, s.parent)
+		for _, rule := range rules {
+			fmt.Fprintf(&script, "-A %s %s\n", s.parent, rule.text)
+		}
+		script.WriteString("COMMIT\n")
+	case s.element:
+		script.WriteString(s.swapElement(m.text, s.text))
+	default:
+		fmt.Fprintf(&script, "flush chain %s %s\n", s.table, s.parent)
+		for _, rule := range rules {
+			fmt.Fprintf(&script, "add rule %s %s %s\n", s.table, s.parent, rule.text)
+		}
+	}
+	for _, set := range r.affinitySets { // A full one would stop its rule.
+		fmt.Fprintf(&script, "flush set %s %s\n", s.table, set)
+	}
+	rigMust(t, r.node.write(r.family, script.String()))
+}
+
+// mutValues are what a mutation may put in a rule: mostly what other rules have, so that they collide.
+type mutValues struct {
+	sources, destinations, endpoints, ports []string
+}
+
+const (
+	mutAddressPattern = `\b(\d+\.\d+\.\d+\.\d+|(?:fd00|2001):[0-9a-f:]+)(?:/\d+)?`
+	mutPortPattern    = `(?:dport |\b(?:tcp|udp|sctp) \. )(\d+)`
+)
+
+func mutOneOf[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(choices))] }
+
+// draw returns a random mutation. The kernel may yet refuse it, as it does a loop.
+func (r *mutRules) draw(rng *rand.Rand, values mutValues) mutation {
+	for {
+		m := mutation{kind: mutOneOf(rng, mutDelete, mutRetarget, mutAddress, mutPort, mutVerdict, mutInsert)}
+		// Staying with the kind keeps those that fit few rules as common as the rest.
+		for range 20 {
+			m.site = mutOneOf(rng, r.sites...)
+			if m.text = r.edit(rng, m, values); m.text != m.site.text {
+				return m
+			}
+		}
+	}
+}
+
+// edit returns the mutation's text, or the site's own if the kind does not fit it.
+func (r *mutRules) edit(rng *rand.Rand, m mutation, values mutValues) string {
+	text := m.site.text
+	// replace changes the first group in one match of a pattern.
+	replace := func(pattern string, choices func(before string) []string) string {
+		matches := regexp.MustCompile(pattern).FindAllStringSubmatchIndex(text, -1)
+		if matches == nil {
+			return text
+		}
+		at := mutOneOf(rng, matches...)
+		return text[:at[2]] + mutOneOf(rng, choices(text[:at[2]])...) + text[at[3]:]
+	}
+	always := func(choices []string) func(string) []string { return func(string) []string { return choices } }
+	verdicts := []string{"drop", "reject", "accept", "return"}
+	if !r.native() {
+		verdicts = []string{"-j ACCEPT", "-j RETURN"}
+		if m.site.table == "filter" {
+			verdicts = append(verdicts, "-j DROP", "-j REJECT")
+		}
+	}
+	// A verdict in a built-in filter chain would be another program's policy.
+	shared := m.site.table == "filter" && !strings.HasPrefix(m.site.parent, "KUBE-")
+
+	switch {
+	case m.kind == mutDelete:
+		return ""
+	case m.kind == mutRetarget:
+		return replace(`(?:-j|jump|goto) (KUBE-\S+|[a-z][^\s,]+)`, always(r.chains[m.site.table]))
+	case m.kind == mutAddress:
+		return replace("("+mutAddressPattern+")", func(before string) []string {
+			switch {
+			case regexp.MustCompile(`(-s|saddr|!=|[{,]) $`).MatchString(before):
+				return values.sources
+			case strings.Contains(strings.ToLower(before), "dnat "):
+				return values.endpoints
+			}
+			return values.destinations
+		})
+	case m.kind == mutPort && strings.Contains(strings.ToLower(text), "dnat "):
+		return replace(`[\d\]]:(\d+)$`, always(values.ports))
+	case m.kind == mutPort:
+		return replace(mutPortPattern, always(values.ports))
+	case m.kind == mutVerdict && !shared:
+		return replace(`(-j .*|\b(?:jump|goto) [^\s,]+|\bdnat .*|(?:^| )(?:drop|reject|return)\b)`, always([]string{" " + mutOneOf(rng, verdicts...)}))
+	case m.kind == mutInsert && !shared && !m.site.element:
+		to := mutOneOf(rng, values.destinations...)
+		matches := []string{"", "", "-p udp ", "-d " + to + " "}
+		if r.native() {
+			matches = []string{"", "", "meta l4proto udp ", lab.NFTFamily(r.family) + " daddr " + to + " "}
+		}
+		return mutOneOf(rng, matches...) + mutOneOf(rng, verdicts...)
+	}
+	return text
+}
+
+// hairpinSource returns the one client address that the mutated rule is for, if there is one.
+func (m mutation) hairpinSource() (netip.Addr, bool) {
+	match := regexp.MustCompile(`^(?:-s|ip6? saddr) ` + mutAddressPattern).FindStringSubmatch(m.text)
+	if match == nil || !strings.HasPrefix(m.site.parent, "KUBE-SEP-") && !strings.HasPrefix(m.site.parent, "endpoint-") || m.kind == mutAddress {
+		return netip.Addr{}, false
+	}
+	return netip.MustParseAddr(match[1]), true
+}
+
+// newFrontend returns what a rule matches once its address or port has changed.
+func (m mutation) newFrontend(f inet.Family) (_ inet.Protocol, _ netip.AddrPort, ok bool) {
+	port := regexp.MustCompile(mutPortPattern).FindStringSubmatch(m.text)
+	if port == nil || m.kind != mutAddress && m.kind != mutPort {
+		return 0, netip.AddrPort{}, false
+	}
+	number, _ := strconv.ParseUint(port[1], 10, 16)
+	protocol, _ := inet.ParseProtocol(regexp.MustCompile(`\b(tcp|udp|sctp)\b`).FindString(m.text))
+	addr := lab.NodeIP(f)
+	if match := regexp.MustCompile(`(?:^|-d |daddr )` + mutAddressPattern).FindStringSubmatch(m.text); match != nil {
+		addr = netip.MustParseAddr(match[1])
+	}
+	if addr.IsLoopback() {
+		addr = addr.Next()
+	}
+	return protocol, netip.AddrPortFrom(addr, uint16(number)), true
+}
