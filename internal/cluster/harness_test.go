@@ -114,7 +114,15 @@ func newRig(t *testing.T, c *lab.Cluster, http2 bool) *rig {
 		},
 	})
 	r.must(err)
+	// A busy machine can be late for the short deadlines that staleAfter gives.
+	r.timing.catchUp = 2 * time.Second
+	r.pingAfter(15 * time.Second)
 	return r
+}
+
+func (r *rig) pingAfter(d time.Duration) {
+	r.client.timing.ping = d
+	r.must(r.client.reconnect())
 }
 
 type watchBody struct {

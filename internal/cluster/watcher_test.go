@@ -151,7 +151,9 @@ func testToken(t *testing.T, c *lab.Cluster) {
 func testSilent(t *testing.T, c *lab.Cluster) {
 	for _, http2 := range []bool{true, false} {
 		name := fmt.Sprint("si-", http2)
-		r := newRig(t, c, http2).start()
+		r := newRig(t, c, http2)
+		r.pingAfter(r.timing.ping)
+		r.start()
 		time.Sleep(r.timing.unpinged + r.timing.settle)
 		if _, v := r.Drain(); !current(nil, v) {
 			t.Errorf("%s: a quiet watch is not current: %+v", name, v)
