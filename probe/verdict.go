@@ -38,6 +38,7 @@ func (f *family) decide(o observation, unreadable *report.Verdict) (_ report.Ver
 		}
 		return status.StaleVerdict(overdue, f.Fault), noView != nil
 	case noView != nil:
+		noView.Provisional = noView.Provisional || f.Fault != nil
 		return *noView, true
 	case len(overdue) > 0 && (o.view == compare.NoAPI || f.confirmed(overdue)):
 		return status.StaleVerdict(overdue, nil), false

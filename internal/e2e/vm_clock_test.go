@@ -1,0 +1,49 @@
+//go:build vm
+
+package e2e
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/lab/vm"
+)
+
+// vmClockJumps runs in the guest, whose wall clock is the test's to set. A young
+// mismatch is what a jump forwards would make overdue, and a jump back ageless.
+func vmClockJumps(t *testing.T, c *lab.Cluster) {
+	if !vm.Inside() {
+		t.Fatal("refusing to set the clock of a real machine")
+	}
+	jump := func(d time.Duration) {
+		to := unix.NsecToTimeval(time.Now().Add(d).UnixNano())
+		if err := unix.Settimeofday(&to); err != nil {
+			t.Fatal(err)
+		}
+	}
+	c.Apply(t, lab.App("web", 3)...)
+	proxy := c.StartProxy(t, lab.ProxyOptions{Backend: lab.NFTables})
+	e := c.StartExporter(t, lab.ExporterOptions{StaleAfter: 5 * time.Minute})
+	e.AwaitSynced(t)
+	proxy.Freeze()
+	c.Apply(t, lab.Slice("web", inet.IPv6, 0))
+	vmAwaitSum(t, e, 1, "proxyhealth_mismatches")
+	changes, lag := strings.Count(e.Log(), "State changed"), 0.0
+	for _, d := range []time.Duration{time.Hour, -2 * time.Hour, time.Hour} {
+		jump(d)
+		e.Hold(t, 3*time.Second, lab.Healthy, lab.Healthy)
+		now := e.Health(t).Family(inet.IPv6).LagSeconds
+		if now <= lag || now > lag+60 {
+			t.Errorf("after a jump of %v the lag went from %v s to %v s", d, lag, now)
+		}
+		lag = now
+	}
+	if strings.Count(e.Log(), "State changed") != changes {
+		t.Error("a state changed")
+	}
+}
