@@ -136,7 +136,7 @@ func TestCoreStreamsFirstList(t *testing.T) {
 	t.Parallel()
 	files := lab.NewNamespace(t)
 	policy := files.WriteFile(t, "policy.yaml",
-		"{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata, users: [exporter]}]}")
+		"apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: Metadata, users: [exporter]}]")
 	audit := filepath.Join(files.Dir, "audit.log")
 	c := lab.NewStreaming(t, "--audit-policy-file="+policy, "--audit-log-path="+audit)
 	c.Apply(t, lab.App("web", 2)...)

@@ -16,7 +16,6 @@ import (
 func TestCoreBadInput(t *testing.T) {
 	t.Parallel()
 	n := lab.NewNamespace(t)
-	taken := n.Listen(t, "127.0.0.1:0").Addr().String()
 	garbage := n.WriteFile(t, "garbage.yaml", "clusters: [\n\tnot yaml")
 	for name, tc := range map[string]struct{ arg, env, cause string }{
 		"unknown flag":         {arg: "--no-such-flag", cause: "no-such-flag"},
@@ -26,7 +25,6 @@ func TestCoreBadInput(t *testing.T) {
 		"bad log level":        {arg: "--log.level=loud", cause: "loud"},
 		"bad Service name":     {arg: "--health.ignore-service=web", cause: "ignore-service"},
 		"bad address":          {arg: "--web.listen-address=nonsense", cause: "nonsense"},
-		"address in use":       {arg: "--web.listen-address=" + taken, cause: "address already in use"},
 		"missing web config":   {arg: "--web.config.file=/no/such/web.yaml", cause: "/no/such/web.yaml"},
 		"missing kubeconfig":   {arg: "--kubeconfig=/no/such/kubeconfig", cause: "/no/such/kubeconfig"},
 		"malformed kubeconfig": {arg: "--kubeconfig=" + garbage, cause: garbage},
@@ -43,6 +41,16 @@ func TestCoreBadInput(t *testing.T) {
 				t.Errorf("want a failure and one line with %q, got exit code %d", tc.cause, code)
 			}
 		})
+	}
+}
+
+func TestCoreAddressInUse(t *testing.T) {
+	t.Parallel()
+	n := lab.NewNamespace(t)
+	taken := n.Listen(t, "127.0.0.1:0").Addr().String()
+	p := n.Start(t, lab.ExporterBinary(t), "--web.listen-address="+taken)
+	if code := p.Wait(t); code <= 0 || !strings.HasSuffix(p.Log(), taken+": bind: address already in use\n") {
+		t.Errorf("want a failure that ends with its cause, got exit code %d", code)
 	}
 }
 

@@ -137,12 +137,20 @@ func (n *Namespace) Command(name string, args ...string) *exec.Cmd {
 // XTablesLock returns the lock file that iptables-legacy uses in this namespace.
 func (n *Namespace) XTablesLock() string { return filepath.Join(n.Dir, "xtables.lock") }
 
-// Try runs a command and returns its standard output. An error includes its standard error.
+// Try runs a command, for at most [Patience], and returns its standard output.
+// An error includes its standard error.
 func (n *Namespace) Try(stdin, name string, args ...string) (string, error) {
 	var stdout, stderr bytes.Buffer
 	cmd := n.Command(name, args...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(stdin), &stdout, &stderr
-	if err := n.Do(cmd.Run); err != nil {
+	err := n.Do(cmd.Start)
+	if err == nil {
+		// A command that hangs must fail its test, not the whole run.
+		deadline := time.AfterFunc(Patience, func() { _ = cmd.Process.Kill() })
+		defer deadline.Stop()
+		err = cmd.Wait()
+	}
+	if err != nil {
 		return stdout.String(), fmt.Errorf("%s: %w: %s", cmd, err, bytes.TrimSpace(stderr.Bytes()))
 	}
 	return stdout.String(), nil
