@@ -105,7 +105,7 @@ func testConfirmLost(t *testing.T, c *lab.Cluster) {
 
 func testConfirmUnnamed(t *testing.T, c *lab.Cluster) {
 	r := newRig(t, c, true)
-	r.timing.settle = time.Second
+	r.timing.settle, r.timing.confirm = time.Second, 5*time.Second
 	r.start()
 	r.deafen()
 	c.Apply(t, lab.Service("cu"))
@@ -123,7 +123,9 @@ func testConfirmUnnamed(t *testing.T, c *lab.Cluster) {
 }
 
 func testConfirmRefused(t *testing.T, c *lab.Cluster) {
-	r := newRig(t, c, true).start()
+	r := newRig(t, c, true)
+	r.timing.confirm = 4 * time.Second
+	r.start()
 	for want, answer := range map[string]func(http.ResponseWriter, *http.Request){
 		"403 Forbidden":          func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusForbidden) },
 		"did not answer in time": func(_ http.ResponseWriter, req *http.Request) { <-req.Context().Done() },

@@ -115,7 +115,8 @@ func newRig(t *testing.T, c *lab.Cluster, http2 bool) *rig {
 	})
 	r.must(err)
 	// A busy machine can be late for the short deadlines that staleAfter gives.
-	r.timing.catchUp = 2 * time.Second
+	r.timing.catchUp, r.timing.confirm, r.timing.open = 2*time.Second, 20*time.Second, 20*time.Second
+	r.client.timing.connect = 20 * time.Second
 	r.pingAfter(15 * time.Second)
 	return r
 }

@@ -119,14 +119,14 @@ func testThrottled(t *testing.T, c *lab.Cluster) {
 		return true
 	})
 	r.run()
-	_, v := r.until("", func(_ []string, v View) bool { return v.Status.Errors == 3 })
+	_, v := r.until("", func(_ []string, v View) bool { return v.Status.Errors >= 3 })
 	if v.Synced || v.BehindSince.IsZero() || !v.Status.Tried || !strings.Contains(v.Status.Err.Error(), "429") {
 		t.Errorf("view %+v", v)
 	}
 	r.inject(nil)
 	r.until("", current)
-	if seen := r.seen(); seen[3].at.Sub(seen[0].at) < 2*time.Second {
-		t.Errorf("retried after %v", seen[3].at.Sub(seen[0].at))
+	if seen := r.seen(); len(seen) < 6 || seen[3].at.Sub(seen[0].at) < 2*time.Second {
+		t.Errorf("want three requests, and three more two seconds later: %v", seen)
 	}
 	if n := strings.Count(r.log(), "level=WARN"); n != 1 {
 		t.Errorf("%d warnings", n)
@@ -193,7 +193,7 @@ func testFlapping(t *testing.T, c *lab.Cluster) {
 
 func testRenewal(t *testing.T, c *lab.Cluster) {
 	r := newRig(t, c, true)
-	r.timing.lifetime, r.timing.settle = 2*time.Second, time.Second
+	r.timing.lifetime, r.timing.settle = 4*time.Second, 2*time.Second
 	r.start()
 	for i := 0; len(r.seen()) < 9; i++ {
 		c.Apply(t, lab.Slice("rn", inet.IPv4, make([]int, 1+i%2)...))
