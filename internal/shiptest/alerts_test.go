@@ -86,6 +86,7 @@ func TestAlertsHoldAndHaveRunbooks(t *testing.T) {
 
 // Each family that is stale here has nothing programmed, and so would page by itself.
 func TestAlertsInALargeCluster(t *testing.T) {
+	t.Parallel()
 	const nodes, minutes = 1000, 11 // promtool allows a query 10,000 samples.
 	for _, tc := range []struct {
 		name  string
@@ -131,5 +132,6 @@ func TestAlertsInALargeCluster(t *testing.T) {
 }
 
 func TestDashboardSchema(t *testing.T) {
+	t.Parallel()
 	run(t, root+"/grafana/check", "env", "CGO_ENABLED=0", "go", "test", "-trimpath", "-vet=off", "-count=1", ".")
 }

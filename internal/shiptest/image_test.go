@@ -21,6 +21,7 @@ import (
 const imageDirEnv = "SHIPTEST_IMAGE"
 
 func TestImage(t *testing.T) {
+	t.Parallel()
 	if !lab.Isolated() {
 		if os.Geteuid() != 0 {
 			t.Skip("buildah and runc need root here")
@@ -77,6 +78,11 @@ func TestImage(t *testing.T) {
 			}
 			e.Await(t, lab.Healthy, lab.Stale)
 			e.checkProbes(t)
+			if tc.api == viaService {
+				// This also cuts the exporter off from the API.
+				node.Run(t, "nft", "flush", "table", "ip", "kube-proxy")
+				e.Await(t, lab.Stale, lab.Stale)
+			}
 			if log := e.Log(); strings.Contains(log, "forbidden") {
 				t.Errorf("the account lacks a right:\n%s", log)
 			}
@@ -89,7 +95,6 @@ func TestImage(t *testing.T) {
 // packages stand in for both base images, with this machine's Go mounted.
 func buildImage(t *testing.T) string {
 	dir := t.TempDir()
-	t.Setenv("TMPDIR", dir)
 	storage := []string{"--root=" + dir + "/storage", "--runroot=" + dir + "/run", "--storage-driver=vfs"}
 	buildah := func(args ...string) string {
 		return strings.TrimSpace(run(t, root, lab.Tool(t, "buildah"), append(storage, args...)...))
@@ -108,7 +113,7 @@ func buildImage(t *testing.T) string {
 	// With any other network, buildah would write rules to this machine's firewall.
 	flags := "IMAGE_FLAGS=--network=host --runtime=runc --pull-never --build-arg GO_IMAGE=localhost/base --build-arg DEBIAN_IMAGE=localhost/base" +
 		" -v " + goEnv["GOROOT"] + ":/goroot:ro -v " + goEnv["GOMODCACHE"] + ":/gomod:ro -v " + goEnv["GOCACHE"] + ":/gocache"
-	run(t, root, "make", "image", "BUILDER=buildah "+strings.Join(storage, " "), "IMAGE=localhost/exporter", flags)
+	run(t, root, "make", "image", "TMPDIR="+dir, "BUILDER=buildah "+strings.Join(storage, " "), "IMAGE=localhost/exporter", flags)
 
 	write(t, dir+"/image.json", buildah("inspect", "--type=image", "localhost/exporter"))
 	run(t, ".", "cp", "-a", buildah("mount", buildah("from", "--pull-never", "localhost/exporter")), dir+"/rootfs")

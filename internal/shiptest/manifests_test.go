@@ -57,6 +57,7 @@ func exporterIn(pod corev1.PodSpec) corev1.Container {
 }
 
 func TestManifests(t *testing.T) {
+	t.Parallel()
 	if !lab.Isolated() {
 		rerunInLab(t)
 		return

@@ -20,6 +20,7 @@ import (
 
 // TestPrometheus runs the shipped scrape configuration, rules and dashboard queries.
 func TestPrometheus(t *testing.T) {
+	t.Parallel()
 	if !lab.Isolated() {
 		run(t, root, "go", "list", "-deps", ".") // Downloads what the lab's build reads.
 		rerunInLab(t)
@@ -42,6 +43,9 @@ func TestPrometheus(t *testing.T) {
 	p.await(t, staleAlerts, "ProxyHealthFamilyStale node-1 IPv6")
 	p.await(t, `ALERTS{ip_family="IPv4", alertstate="firing"}`)
 
+	c.Run(t, lab.IPTablesNFT.IPTables(inet.IPv6), "-t", "nat", "-F")
+	p.await(t, staleAlerts, "ProxyHealthFamilyDown node-1 IPv6", "ProxyHealthFamilyStale node-1 IPv6")
+
 	// The same exporter at its other address stands for a second broken node.
 	createPod(t, c, standalone, "node-2", lab.NodeIP(inet.IPv4))
 	p.await(t, staleAlerts, "ProxyHealthFleetStale IPv6")
@@ -50,7 +54,7 @@ func TestPrometheus(t *testing.T) {
 	checkRuleQueries(t, p)
 
 	proxy.AllowWrites(t, inet.IPv6)
-	scale(t, c, 4)
+	proxy.Restart(t)
 	p.await(t, `proxyhealth_family_state{state="healthy", ip_family="IPv6"} == 1`, "node-1 IPv6", "node-2 IPv6")
 	p.await(t, strings.Replace(staleAlerts, `, alertstate="firing"`, "", 1))
 }

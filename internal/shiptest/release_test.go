@@ -13,6 +13,7 @@ import (
 
 // TestRelease builds what is committed, not the work tree.
 func TestRelease(t *testing.T) {
+	t.Parallel()
 	const (
 		dirEnv  = "SHIPTEST_RELEASE"
 		version = "9.8.7"
