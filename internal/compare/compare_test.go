@@ -167,3 +167,17 @@ func TestNothingIsKeptOfADeletedService(t *testing.T) {
 		t.Errorf("%d frontends and %d Services are left, and used is %v", len(s.fronts), len(s.services), s.last.Used)
 	}
 }
+
+func TestFlowsToAnEndpointJustRemovedAreExcused(t *testing.T) {
+	dst, old, current := netip.MustParseAddrPort("10.96.0.10:53"), netip.MustParseAddrPort("10.0.0.1:53"), netip.MustParseAddrPort("10.0.0.2:53")
+	removed := time.Unix(1000, 0)
+	serving := func(e netip.AddrPort) []*service.Want { return []*service.Want{{Serving: []netip.AddrPort{e}}} }
+	flows := Flows{dst: {{wants: serving(current)}, {wants: serving(old), until: removed}}}
+	before, after := removed.Add(-time.Second), removed.Add(time.Second)
+	if flows.Stale(dst, old, before) || flows.Stale(dst, current, after) || flows.Stale(old, old, after) {
+		t.Error("a flow within the grace, to a current endpoint, or to no Service is stale")
+	}
+	if !flows.Stale(dst, old, after) || !flows.Stale(dst, dst, before) {
+		t.Error("a flow past the grace, or one that bypasses DNAT, is not stale")
+	}
+}

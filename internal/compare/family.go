@@ -102,7 +102,7 @@ func (f *Family) Compare(in Input) Summary {
 	f.checkStructure(&pass)
 	f.sampleLatency()
 	f.forget(in.Now.Add(-in.Memory))
-	return f.summarise()
+	return f.summarise(in.Now)
 }
 
 // pass is one call of Compare.

@@ -47,8 +47,7 @@ type Summary struct {
 	ServicesPending, EndpointsPending int
 	DriftEvents                       uint64
 
-	// UDP holds, for each UDP frontend, the endpoints that a flow may be pinned to.
-	UDP map[netip.AddrPort][]netip.AddrPort
+	UDP Flows
 }
 
 // TableSize is the size of kube-proxy's part of a table.
@@ -126,7 +125,7 @@ func (f *Family) tally(fr *front, c contribution, sign int) {
 	}
 }
 
-func (f *Family) summarise() Summary {
+func (f *Family) summarise(now time.Time) Summary {
 	s, primary := &f.summary, f.installs[f.primary]
 	s.Backend, s.Leftovers, s.Tables = ruleset.BackendNone, nil, nil
 	if primary.Present() {
@@ -144,7 +143,7 @@ func (f *Family) summarise() Summary {
 		f.listMismatches()
 	}
 	if f.reflow {
-		f.listUDP()
+		f.listUDP(now)
 	}
 	s.Used = f.wanted > 0 || f.served > 0 || len(s.Mismatches) > 0 || s.Fault != nil
 	s.ClusterIPsProgrammed = len(f.clusterIPs)
@@ -211,22 +210,6 @@ func (f *Family) listMismatches() {
 	})
 	f.summary.Mismatches, f.summary.ServicesPending, f.summary.EndpointsPending = all, len(services), len(endpoints)
 	f.resort = false
-}
-
-func (f *Family) listUDP() {
-	udp := map[netip.AddrPort][]netip.AddrPort{}
-	for fe, fr := range f.fronts {
-		if fe.Protocol != inet.UDP || len(fr.wants) == 0 || fr.wants[0].Optional || f.exempt(fr) {
-			continue
-		}
-		serving := fr.wants[0].Serving
-		for _, w := range fr.wants[1:] {
-			serving = slices.Concat(serving, w.Serving)
-			slices.SortFunc(serving, netip.AddrPort.Compare)
-		}
-		udp[netip.AddrPortFrom(fe.Addr, fe.Port)] = serving
-	}
-	f.summary.UDP, f.reflow = udp, false
 }
 
 // Route is where one frontend's traffic goes.

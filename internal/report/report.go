@@ -189,10 +189,5 @@ func (f *Family) Warning(w Warning) int {
 // StaleFlow reports whether a UDP flow to a Service is pinned to something that
 // is not one of its endpoints, or bypasses DNAT although there are some.
 func (r *Report) StaleFlow(dst, replySrc netip.AddrPort) bool {
-	serving, ok := r.Families[inet.FamilyOf(dst.Addr())].UDP[dst]
-	if !ok || len(serving) == 0 && dst == replySrc {
-		return false
-	}
-	_, found := slices.BinarySearchFunc(serving, replySrc, netip.AddrPort.Compare)
-	return !found
+	return r.Families[inet.FamilyOf(dst.Addr())].UDP.Stale(dst, replySrc, r.At.Add(-min(r.StaleAfter, compare.FlowGrace)))
 }

@@ -202,6 +202,6 @@ func (w *Want) Slim() *Want {
 		return p
 	}
 	v := *w
-	v.Inside, v.Outside, v.Serving = slim(w.Inside), slim(w.Outside), nil
+	v.Inside, v.Outside = slim(w.Inside), slim(w.Outside)
 	return &v
 }
