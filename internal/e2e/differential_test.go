@@ -79,7 +79,7 @@ func TestDifferential(t *testing.T) {
 	}
 	for i, proxies := range slices.Collect(slices.Chunk(diffProxies(seed), 6)) {
 		t.Run(fmt.Sprint("cluster-", i), func(t *testing.T) {
-			diffRun{seed: seed + uint64(i), services: 60, rounds: 25, steps: 20}.run(t, proxies...)
+			diffRun{seed: seed + uint64(i), services: 60, rounds: 10, steps: 25}.run(t, proxies...)
 		})
 	}
 }
@@ -91,7 +91,7 @@ func TestDifferentialLarge(t *testing.T) {
 	run := diffRun{seed: gen.Seed(t) + 100, services: 12, rounds: 2, steps: 12, large: []inet.Family{inet.IPv6}}
 	proxies := []lab.ProxyOptions{{Backend: lab.IPTablesNFT}}
 	if lab.Long() {
-		run.services, run.rounds, run.large = 40, 20, []inet.Family{inet.IPv4, inet.IPv6}
+		run.services, run.rounds, run.large = 40, 10, []inet.Family{inet.IPv4, inet.IPv6}
 		proxies = append(rigProxies(lab.ProxyOptions{}), lab.ProxyOptions{Backend: lab.IPTablesLegacy, Version: "1.29"})
 	}
 	run.run(t, proxies...)

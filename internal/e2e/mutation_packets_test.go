@@ -18,16 +18,13 @@ import (
 	"proxyhealth_exporter/internal/lab"
 )
 
-// wireTable sits behind every other hook. It hands each test packet, and each
-// ICMP refusal, to the test and then drops it, so no connection is ever made.
+// wireTable hands the test each of its packets after every other rule has seen
+// it, and each ICMP refusal before any has. It drops them, so no connection is made.
 const wireTable = `table %[1]s wire {
 	chain report { log group %[2]d queue-threshold 1 drop; }
-	chain watch {
-		%[1]s dscp 42 goto report
-		%[3]s type destination-unreachable goto report
-	}
-	chain delivered { type filter hook input priority 1000; goto watch; }
-	chain leaving { type filter hook postrouting priority 1000; oif != lo goto watch; }
+	chain delivered { type filter hook input priority 1000; %[1]s dscp 42 goto report; }
+	chain leaving { type filter hook postrouting priority 1000; oif != lo %[1]s dscp 42 goto report; }
+	chain refused { type filter hook output priority -1000; %[3]s type destination-unreachable goto report; }
 }`
 
 // The fates of a packet, besides an endpoint's address.
@@ -186,8 +183,9 @@ func (w *wire) send(flow wireFlow, source netip.Addr) {
 		to = &unix.SockaddrInet4{Addr: flow.to.Addr().As4()}
 	}
 	packet := wirePacket(flow.protocol, netip.AddrPortFrom(source, uint16(1024+w.serial%60000)), flow.to, w.serial)
-	// EPERM is how the node's own sockets hear of a drop.
-	if err := unix.Sendto(w.sockets[flow.client.from], packet, 0, to); err != nil && !errors.Is(err, unix.EPERM) {
+	// The node's own sockets hear of a drop as EPERM, or as EINVAL if a DNAT left the packet unroutable.
+	err := unix.Sendto(w.sockets[flow.client.from], packet, 0, to)
+	if err != nil && !errors.Is(err, unix.EPERM) && !errors.Is(err, unix.EINVAL) {
 		w.t.Fatalf("send %v: %v", flow, err)
 	}
 }

@@ -50,7 +50,10 @@ func newRigNode(t *testing.T, c *lab.Cluster, p lab.ProxyOptions, o lab.Exporter
 	t.Helper()
 	n := &rigNode{Cluster: c, backend: p.Backend, proxy: c.StartProxy(t, p)}
 	if len(p.Failing) == 0 {
-		n.proxy.AwaitRule(t, inet.IPv4, "10.96.0.1")
+		// A slow first sync would be a real fault. Every sync writes this rule.
+		for _, f := range inet.Families() {
+			n.proxy.AwaitRule(t, f, map[string]string{"nftables": "masquerade", "iptables": "MASQUERADE"}[p.Backend.Mode()])
+		}
 	}
 	n.exporter = c.StartExporter(t, o)
 	t.Cleanup(func() {
