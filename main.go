@@ -49,6 +49,7 @@ func run(args []string, stdout io.Writer) (int, error) {
 	case err != nil:
 		return exitUsage, err
 	}
+	monitor.TuneMemory()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	if c.Check != nil {

@@ -64,6 +64,9 @@ func (f Family) First() netip.Addr {
 	return netip.IPv6Unspecified()
 }
 
+// Localhost returns 127.0.0.1.
+func Localhost() netip.Addr { return netip.AddrFrom4([4]byte{127, 0, 0, 1}) }
+
 // Last returns the highest address in p.
 func Last(p netip.Prefix) netip.Addr {
 	b := p.Addr().As16()

@@ -16,10 +16,10 @@ func TestRules(t *testing.T) {
 	dnat := func(s string) ruleset.Action { return ruleset.DNAT(netip.MustParseAddrPort(s)) }
 	tcp, port80 := ruleset.ProtocolIs{Protocol: inet.TCP}, ruleset.PortIn{From: 80, To: 80}
 	cases := map[string]ruleset.Rule{
-		`-p tcp -m comment --comment "a \"b\" -j DROP" -m tcp --dport 80 -j X`: {Terms: []ruleset.Term{tcp, port80}, Action: ruleset.Jump("X"), Comment: `a "b" -j DROP`},
-		`-p tcp --dport 80 -m comment --comment -j -g X`:                       {Terms: []ruleset.Term{tcp, port80}, Action: ruleset.Goto("X"), Comment: "-j"},
+		`-p tcp -m comment --comment "a \"b\" -j DROP" -m tcp --dport 80 -j X`: {Terms: []ruleset.Term{tcp, port80, ruleset.Comment(`a "b" -j DROP`)}, Action: ruleset.Jump("X")},
+		`-p tcp --dport 80 -m comment --comment -j -g X`:                       {Terms: []ruleset.Term{tcp, port80, ruleset.Comment("-j")}, Action: ruleset.Goto("X")},
 		`! -s 10.0.0.0/8 -c 5 300 -j RETURN`: {
-			Terms: []ruleset.Term{ruleset.AddrIn{Prefix: netip.MustParsePrefix("10.0.0.0/8"), Side: ruleset.Src, Not: true}}, Action: ruleset.Return,
+			Terms: []ruleset.Term{ruleset.NewAddrIn(netip.MustParsePrefix("10.0.0.0/8"), ruleset.Src, true)}, Action: ruleset.Return,
 		},
 		`-j DNAT --to-destination [fd00::1]:8080`:                      {Action: dnat("[fd00::1]:8080")},
 		`-j DNAT --to-destination fd00::1`:                             {Action: dnat("[fd00::1]:0")},
@@ -30,10 +30,7 @@ func TestRules(t *testing.T) {
 		`-p tcp -m tcp --tcp-flags SYN SYN -j NFQUEUE --queue-num 100`: {Terms: []ruleset.Term{tcp, ruleset.Opaque{What: "match tcp"}}, Action: ruleset.Opaque{What: "target NFQUEUE"}},
 	}
 	for text, want := range cases {
-		got, err := parseRule(text, 0, func(name string) string { return map[string]string{"X": "X"}[name] })
-		if want.Terms == nil {
-			want.Terms = []ruleset.Term{}
-		}
+		got, err := parseRule(text, 0, func(name string) string { return map[string]string{"X": "X"}[name] }, &ruleset.Pool{})
 		if err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s\n got %+v, %v\nwant %+v", text, got, err, want)
 		}

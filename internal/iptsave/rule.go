@@ -17,13 +17,14 @@ import (
 // ruleParser builds one rule. Every string that it keeps is a copy, so that
 // a rule does not hold on to the whole dump.
 type ruleParser struct {
-	rule ruleset.Rule
+	rule    ruleset.Rule
+	comment string
 	// chain returns the lasting copy of a declared chain's name, or "".
 	chain func(string) string
 }
 
 // parseRule reads what follows "-A CHAIN". Options that it doesn't know make the rule opaque.
-func parseRule(text string, sum uint64, chain func(string) string) (ruleset.Rule, error) {
+func parseRule(text string, sum uint64, chain func(string) string, pool *ruleset.Pool) (ruleset.Rule, error) {
 	options, err := splitOptions(text)
 	if err != nil {
 		return ruleset.Rule{}, err
@@ -40,9 +41,7 @@ func parseRule(text string, sum uint64, chain func(string) string) (ruleset.Rule
 		}
 		options = options[n:]
 	}
-	rule := p.rule.Finish()
-	rule.Comment = strings.Clone(rule.Comment)
-	return rule, nil
+	return pool.Finish(p.rule, p.comment), nil
 }
 
 func (p *ruleParser) add(t ruleset.Term) {
@@ -85,7 +84,7 @@ func (p *ruleParser) address(side ruleset.Side, o option) {
 		p.add(ruleset.Opaque{What: "address " + o.arg()})
 		return
 	}
-	p.add(ruleset.AddrIn{Prefix: prefix.Masked(), Side: side, Not: o.not})
+	p.add(ruleset.NewAddrIn(prefix, side, o.not))
 }
 
 func (p *ruleParser) protocol(o option) {
@@ -128,7 +127,7 @@ func (p *ruleParser) matchOption(o option) bool {
 	}
 	switch o.flag {
 	case "--comment":
-		p.rule.Comment = o.arg()
+		p.comment = o.arg()
 	case "--nfacct-name":
 		p.add(ruleset.Account{Object: strings.Clone(o.arg())})
 	case "--dport", "--dports":

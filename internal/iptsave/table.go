@@ -159,6 +159,7 @@ func (l *Listing) Table(id ruleset.TableID, previous *ruleset.Table) (*ruleset.T
 		}
 	}
 	var first *LineError
+	var pool ruleset.Pool
 	for name, listed := range l.chains {
 		if !id.Matters(name) {
 			continue
@@ -168,7 +169,7 @@ func (l *Listing) Table(id ruleset.TableID, previous *ruleset.Table) (*ruleset.T
 		if old != nil && listed.same(old, base) {
 			continue
 		}
-		rules, err := listed.decode(old, lasting)
+		rules, err := listed.decode(old, lasting, &pool)
 		if err != nil && (first == nil || err.Line < first.Line) {
 			first = err
 		}
@@ -197,7 +198,7 @@ func (c *listedChain) same(old *ruleset.Chain, base *ruleset.Base) bool {
 	return true
 }
 
-func (c *listedChain) decode(old *ruleset.Chain, chain func(string) string) ([]ruleset.Rule, *LineError) {
+func (c *listedChain) decode(old *ruleset.Chain, chain func(string) string, pool *ruleset.Pool) ([]ruleset.Rule, *LineError) {
 	known := map[uint64]*ruleset.Rule{}
 	if old != nil {
 		for i := range old.Rules {
@@ -212,7 +213,7 @@ func (c *listedChain) decode(old *ruleset.Chain, chain func(string) string) ([]r
 			continue
 		}
 		var err error
-		if rules[i], err = parseRule(r.text, sum, chain); err != nil {
+		if rules[i], err = parseRule(r.text, sum, chain, pool); err != nil {
 			return nil, &LineError{r.line, err}
 		}
 	}

@@ -14,8 +14,16 @@ type Rule struct {
 	Terms []Term
 	// Action is nil for a rule that lets every packet go on.
 	Action Action
-	// Comment is kept only where it can name a Service or explain an obstacle.
-	Comment string
+}
+
+// Comment returns the rule's comment, if it was kept.
+func (r *Rule) Comment() string {
+	for _, t := range r.Terms {
+		if c, ok := t.(Comment); ok {
+			return string(c)
+		}
+	}
+	return ""
 }
 
 // Term is a test of a packet, or a side effect that always passes.
@@ -31,11 +39,12 @@ const (
 )
 
 type (
-	// AddrIn tests an address against a prefix.
+	// AddrIn tests an address against a prefix. Every endpoint has one, so it is packed.
 	AddrIn struct {
-		Prefix netip.Prefix
-		Side   Side
-		Not    bool
+		addr netip.Addr
+		bits uint8
+		Side Side
+		Not  bool
 	}
 	// AddrBetween tests an address against an inclusive range.
 	AddrBetween struct {
@@ -102,6 +111,8 @@ type (
 	SetMark struct{ Keep, Flip uint32 }
 	// Account counts the packet in an nfacct object.
 	Account struct{ Object string }
+	// Comment passes everything. It is a term so that the many rules without one pay nothing for it.
+	Comment string
 	// Opaque stands for a test or an action that could not be decoded.
 	Opaque struct{ What string }
 )
@@ -123,7 +134,16 @@ func (Recall) term()        {}
 func (Remember) term()      {}
 func (SetMark) term()       {}
 func (Account) term()       {}
+func (Comment) term()       {}
 func (Opaque) term()        {}
+
+// NewAddrIn returns the test for a valid prefix.
+func NewAddrIn(p netip.Prefix, side Side, not bool) AddrIn {
+	return AddrIn{p.Masked().Addr(), uint8(p.Bits()), side, not}
+}
+
+// Prefix returns the prefix that is tested for.
+func (t AddrIn) Prefix() netip.Prefix { return netip.PrefixFrom(t.addr, int(t.bits)) }
 
 // Probability returns the term that passes a share p of packets, or nil for all.
 func Probability(p float64) Term {
@@ -208,21 +228,4 @@ func Extension(name string) Action {
 		return nil
 	}
 	return Opaque{What: "target " + name}
-}
-
-// Finish returns the rule in its lasting form: no spare capacity, and a comment
-// only where it is of use. Most of a large ruleset's bytes are comments.
-func (r Rule) Finish() Rule {
-	_, keep := r.Action.(Opaque)
-	for _, t := range r.Terms {
-		switch t.(type) {
-		case PortIn, Opaque:
-			keep = true
-		}
-	}
-	if _, jumps := Target(r.Action); !keep || r.Action == nil || (jumps && r.Action == Jump(markMasquerade)) {
-		r.Comment = ""
-	}
-	r.Terms = append(make([]Term, 0, len(r.Terms)), r.Terms...)
-	return r
 }

@@ -13,6 +13,8 @@ type behaviour struct {
 	localForExternalIPs bool
 	// filtersBeforeDNAT makes the drop for a Local policy catch the node's own traffic.
 	filtersBeforeDNAT bool
+	// filtersNodePorts extends that to NodePorts.
+	filtersNodePorts bool
 }
 
 // behaviours returns the one behaviour of a known version, or every possible one, newest first.
@@ -40,6 +42,7 @@ func (p Proxy) behaviours(mode Mode) []behaviour {
 			bothLabels:          v.Minor <= 35,
 			localForExternalIPs: v.Minor >= 29,
 			filtersBeforeDNAT:   mode == ModeNFTables && (v.Minor < 33 || v.Minor == 33 && v.Patch < 6),
+			filtersNodePorts:    mode == ModeNFTables && v.Minor < 30,
 		})
 	}
 	return all
@@ -58,5 +61,6 @@ func (b behaviour) narrow(s *Service, from []*Slice) behaviour {
 	b.bothLabels = b.bothLabels && (s.HeadlessLabel || slices.ContainsFunc(from, func(sl *Slice) bool { return sl.OtherProxyLabel }))
 	b.localForExternalIPs = b.localForExternalIPs && s.ExternalLocal && !s.Exposed
 	b.filtersBeforeDNAT = b.filtersBeforeDNAT && s.ExternalLocal
+	b.filtersNodePorts = b.filtersNodePorts && s.ExternalLocal
 	return b
 }

@@ -103,7 +103,7 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 		}
 		if s.ExternalLocal && (s.Exposed || b.localForExternalIPs) {
 			local, starved := localPolicy(bs, cluster, cluster, site.Mode)
-			if external.Outside = local; b.filtersBeforeDNAT && local.can(Drop) {
+			if external.Outside = local; b.filtersNodePorts && local.can(Drop) {
 				external.NodeMayGet = Drop
 			}
 			if site.Mode == ModeIPVS { // it can't tell where traffic comes from
@@ -126,8 +126,11 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 		}
 		claim(internal, ClusterIP, port.Port, s.ClusterIPs[site.Family])
 		claim(external, NodePort, port.NodePort, site.NodePortAddrs...)
-		if site.Mode == ModeIPTables && cluster.can(Reject) {
+		switch {
+		case site.Mode == ModeIPTables && cluster.can(Reject):
 			external.NodeMayGet = Pass // its rejects for external addresses are not on the output hook
+		case b.filtersBeforeDNAT && external.Outside.can(Drop):
+			external.NodeMayGet = Drop
 		}
 		claim(external, ExternalIP, port.Port, externalIPs...)
 		external.Firewall = firewall

@@ -191,6 +191,9 @@ func points(q Question, site Site) []point {
 			}
 		}
 	}
+	if q.Actual.Loopback != nil && !slices.ContainsFunc(q.Wants, func(w *Want) bool { return w.Kind != NodePort }) {
+		all = append(all, point{origin: FromLoopback, src: site.NodeAddr, got: q.Actual.Loopback})
+	}
 	return append(all, point{origin: FromNode, src: site.NodeAddr, got: q.Actual.Node})
 }
 

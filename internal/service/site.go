@@ -25,6 +25,8 @@ type Site struct {
 	NodeAddr netip.Addr
 	// NodePortAddrs lists the addresses on which NodePorts are checked.
 	NodePortAddrs []netip.Addr
+	// LoopbackTwin is the one of them whose NodePorts 127.0.0.1 must serve too, or zero.
+	LoopbackTwin netip.Addr
 	// Local lists the addresses that are taken to be the node's. Service
 	// addresses that some program has bound to an interface are left out.
 	Local []netip.Addr
@@ -76,6 +78,11 @@ func NewSite(f inet.Family, mode Mode, facts Facts, gates []netip.Addr) Site {
 	s.Local = slices.Concat(named, s.NodePortAddrs, []netip.Addr{s.NodeAddr})
 	if config != nil {
 		s.podSources(config, facts.Node)
+		cidrs := prefixesOfFamily(f, config.NodePortCIDRs)
+		onLoopback := contains(cidrs, inet.Localhost()) || len(cidrs) == 0 && !config.NodePortPrimary
+		if mode == ModeIPTables && f == inet.IPv4 && onLoopback && !config.NoLocalhostNodePorts && len(s.NodePortAddrs) > 0 {
+			s.LoopbackTwin = s.NodePortAddrs[0]
+		}
 		if mode == ModeIPVS {
 			s.Excluded = config.ExcludeCIDRs
 		}
@@ -137,7 +144,7 @@ func (s *Site) podSources(config *ProxyConfig, node *Node) {
 
 // Equal reports whether two sites give the same tables.
 func (s Site) Equal(t Site) bool {
-	return s.Family == t.Family && s.Mode == t.Mode && s.Zone == t.Zone && s.NodeAddr == t.NodeAddr && s.Pods == t.Pods &&
+	return s.Family == t.Family && s.Mode == t.Mode && s.Zone == t.Zone && s.NodeAddr == t.NodeAddr && s.Pods == t.Pods && s.LoopbackTwin == t.LoopbackTwin &&
 		slices.Equal(s.NodePortAddrs, t.NodePortAddrs) && slices.Equal(s.Local, t.Local) && slices.Equal(s.PodCIDRs, t.PodCIDRs) &&
 		slices.Equal(s.Excluded, t.Excluded) && slices.Equal(s.behaviours, t.behaviours)
 }

@@ -59,9 +59,11 @@ const (
 	FromOutside Origin = iota
 	FromPod
 	FromNode
+	// FromLoopback is the node's own traffic to a NodePort on 127.0.0.1.
+	FromLoopback
 )
 
-func (o Origin) String() string { return [...]string{"outside", "pods", "the node"}[o] }
+func (o Origin) String() string { return [...]string{"outside", "pods", "the node", "localhost"}[o] }
 
 // Verdicts is a set of things that can happen to a connection's first packet.
 type Verdicts uint8
@@ -122,6 +124,8 @@ type Actual struct {
 	// Outside and Pod each cover every source address, in order.
 	Outside, Pod []Span
 	Node         *Outcome
+	// Loopback is nil unless the frontend could be a NodePort that 127.0.0.1 serves too.
+	Loopback *Outcome
 	// Obstacle describes a rule of kube-proxy's on the way that could not be judged.
 	Obstacle string
 }
@@ -129,7 +133,7 @@ type Actual struct {
 // Any reports whether some outcome passes a test.
 func (a *Actual) Any(test func(*Outcome) bool) bool {
 	spanPasses := func(s Span) bool { return test(s.Outcome) }
-	return test(a.Node) || slices.ContainsFunc(a.Outside, spanPasses) || slices.ContainsFunc(a.Pod, spanPasses)
+	return test(a.Node) || a.Loopback != nil && test(a.Loopback) || slices.ContainsFunc(a.Outside, spanPasses) || slices.ContainsFunc(a.Pod, spanPasses)
 }
 
 // Handled reports whether kube-proxy's rules forward, reject or drop any of the frontend's traffic.
@@ -138,7 +142,9 @@ func (a *Actual) Handled() bool { return a.Any(func(o *Outcome) bool { return o.
 // Equal reports whether two rows are the same in effect.
 func (a *Actual) Equal(b *Actual) bool {
 	same := func(s, t Span) bool { return s.From == t.From && s.Equal(t.Outcome) }
-	return a.Obstacle == b.Obstacle && a.Node.Equal(b.Node) && slices.EqualFunc(a.Outside, b.Outside, same) && slices.EqualFunc(a.Pod, b.Pod, same)
+	sameLoopback := a.Loopback == b.Loopback || a.Loopback != nil && b.Loopback != nil && a.Loopback.Equal(b.Loopback)
+	return a.Obstacle == b.Obstacle && a.Node.Equal(b.Node) && sameLoopback &&
+		slices.EqualFunc(a.Outside, b.Outside, same) && slices.EqualFunc(a.Pod, b.Pod, same)
 }
 
 // Choice is one right thing to do with a frontend's traffic.

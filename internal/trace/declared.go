@@ -21,6 +21,8 @@ func (t *Tracer) declare(before map[service.Frontend]Row) {
 		switch {
 		case !d.prefix.IsValid():
 			addrs, owner.Kind = t.site.NodePortAddrs, service.NodePort
+		case addrs[0].IsLoopback() && t.site.LoopbackTwin.IsValid():
+			addrs, owner.Kind = []netip.Addr{t.site.LoopbackTwin}, service.NodePort
 		case !d.prefix.IsSingleIP() || !t.site.Family.Has(addrs[0]):
 			return
 		case t.backend == ruleset.BackendIPVS && slices.Contains(t.site.NodePortAddrs, addrs[0]):
@@ -69,7 +71,7 @@ func declarations(table *ruleset.Table, chain string, note func(destination, ser
 		dispatch, ok := r.Action.(*ruleset.Dispatch)
 		if !ok {
 			if acts(r.Action) {
-				note(destinationOf(r), ownerOf(table, chain, r.Action, r.Comment, ruleset.Key{}))
+				note(destinationOf(r), ownerOf(table, chain, r.Action, r.Comment(), ruleset.Key{}))
 			}
 			continue
 		}

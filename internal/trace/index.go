@@ -66,7 +66,7 @@ func destinationOf(r *ruleset.Rule) destination {
 		switch t := term.(type) {
 		case ruleset.AddrIn:
 			if t.Side == ruleset.Dst && !t.Not {
-				d.prefix = t.Prefix
+				d.prefix = t.Prefix()
 			}
 		case ruleset.ProtocolIs:
 			if !t.Not {
@@ -145,9 +145,9 @@ func (t *Tracer) irrelevant(f frame, r *ruleset.Rule) bool {
 			return true
 		case ruleset.AddrIn:
 			// Such a rule counts only if it covers the node, every pod or everything.
-			covers := func(p netip.Prefix) bool { return term.Prefix.Bits() <= p.Bits() && term.Prefix.Overlaps(p) }
+			covers := func(p netip.Prefix) bool { return term.Prefix().Bits() <= p.Bits() && term.Prefix().Overlaps(p) }
 			return term.Side == ruleset.Src && !term.Not && !exempts(f, r.Action) &&
-				!term.Prefix.Contains(t.site.NodeAddr) && !slices.ContainsFunc(t.site.PodCIDRs, covers)
+				!term.Prefix().Contains(t.site.NodeAddr) && !slices.ContainsFunc(t.site.PodCIDRs, covers)
 		case ruleset.Opaque, ruleset.FromInterface, ruleset.MarkIs, ruleset.Chance, ruleset.Recall:
 			return !exempts(f, r.Action)
 		}

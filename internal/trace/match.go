@@ -103,10 +103,11 @@ func (w *walker) onlyMarks(f frame, action ruleset.Action) bool {
 func (w *walker) test(f frame, strict bool, term ruleset.Term, p *packet) answer {
 	switch t := term.(type) {
 	case ruleset.AddrIn:
+		prefix := t.Prefix()
 		if t.Side == ruleset.Dst {
-			return is(t.Prefix.Contains(p.Dst), t.Not)
+			return is(prefix.Contains(p.Dst), t.Not)
 		}
-		return w.source(strict, *p, t.Prefix.Addr(), inet.Last(t.Prefix), t.Not)
+		return w.source(strict, *p, prefix.Addr(), inet.Last(prefix), t.Not)
 	case ruleset.AddrBetween:
 		if t.Side == ruleset.Dst {
 			return is(between(p.Dst, t.From, t.To), t.Not)
@@ -139,7 +140,7 @@ func (w *walker) test(f frame, strict bool, term ruleset.Term, p *packet) answer
 	case ruleset.Remember:
 		p.remembered = sticky{t.List, t.For}
 		return yes
-	case ruleset.Account:
+	case ruleset.Account, ruleset.Comment:
 		return yes
 	default:
 		if strict {

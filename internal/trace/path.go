@@ -18,6 +18,18 @@ type stage struct {
 	base  ruleset.Base
 }
 
+// entry is a stage in the current tables.
+type entry struct {
+	frame
+	dep dep
+}
+
+func (t *Tracer) resolve(s stage) entry {
+	table := t.tables[s.table]
+	f := frame{table: table, chain: table.Chains.Get(s.chain), own: s.table.Role(s.chain) != ruleset.Foreign, nat: s.base.Redirects()}
+	return entry{f, nameDep(s.table, s.chain)}
+}
+
 // stagesOf returns each hook's base chains in the kernel's order: the backend's
 // own, and every destination NAT chain of another program.
 func stagesOf(backend ruleset.Backend, tables map[ruleset.TableID]*ruleset.Table, bases map[ruleset.TableID][]string) [ruleset.HookCount][]stage {
@@ -81,9 +93,9 @@ func (w *walker) next(at position, p packet) (position, bool) {
 // every way in which it can end.
 func (w *walker) travel(at position, e ending) {
 	for ok := true; ok; at, ok = w.next(at, e.packet) {
-		for ; at.index < len(w.stages[at.hook]); at.index++ {
-			s := w.stages[at.hook][at.index]
-			if s.base.NAT && (at.looped || e.translated && s.base.Redirects()) {
+		for ; at.index < len(w.entries[at.hook]); at.index++ {
+			s := &w.entries[at.hook][at.index]
+			if s.chain.Base.NAT && (at.looped || e.translated && s.nat) {
 				continue // a connection is translated once
 			}
 			if !w.pass(s, at, &e) {
@@ -95,14 +107,12 @@ func (w *walker) travel(at position, e ending) {
 }
 
 // pass runs one stage, and reports whether any branch goes on as it came.
-func (w *walker) pass(s stage, at position, e *ending) (goesOn bool) {
-	table := w.tables[s.table]
-	w.depend(nameDep(s.table, s.chain))
-	f := frame{table: table, chain: table.Chains.Get(s.chain), own: s.table.Role(s.chain) != ruleset.Foreign, nat: s.base.Redirects()}
-	start := len(w.endings)
+func (w *walker) pass(s *entry, at position, e *ending) (goesOn bool) {
+	w.depend(s.dep)
+	f, start := s.frame, len(w.endings)
 	p := e.packet
 	p.specific = false
-	if p, returns := w.run(f, p); returns && s.base.Drops && (f.own || f.nat) {
+	if p, returns := w.run(f, p); returns && f.chain.Base.Drops && (f.own || f.nat) {
 		w.end(f, p, service.Drop)
 	} else if returns {
 		e.mark, goesOn = p.mark, true
@@ -139,7 +149,7 @@ func (w *walker) outcome(fe service.Frontend, src netip.Addr) *service.Outcome {
 	w.endings, w.dispatched = w.endings[:0], false
 	w.travel(start, ending{packet: packet{Key: ruleset.Key{Dst: fe.Addr, Src: src, Protocol: fe.Protocol, Port: fe.Port}}, verdict: service.Pass})
 
-	o := &service.Outcome{Dispatched: w.dispatched}
+	o := &service.Outcome{Dispatched: w.dispatched, Endpoints: make([]netip.AddrPort, 0, len(w.endings))}
 	sticks := false
 	for _, e := range w.endings {
 		if sticks = sticks || e.recalled.list != ""; e.recalled.list != "" {
@@ -220,6 +230,10 @@ func (w *walker) trace(fe service.Frontend) (*service.Actual, []dep) {
 	w.origin = service.FromNode
 	if a.Node = w.outcome(fe, w.site.NodeAddr); a.Node.Equal(a.Outside[0].Outcome) {
 		a.Node = a.Outside[0].Outcome
+	}
+	if fe.Addr == w.site.LoopbackTwin {
+		fe.Addr = inet.Localhost()
+		a.Loopback = w.outcome(fe, fe.Addr)
 	}
 	a.Obstacle = w.obstacle
 	slices.Sort(w.deps)

@@ -1,6 +1,8 @@
 package trace
 
 import (
+	"github.com/cespare/xxhash/v2"
+
 	"proxyhealth_exporter/internal/cow"
 	"proxyhealth_exporter/internal/ruleset"
 )
@@ -20,14 +22,16 @@ func (s *Size) add(c *ruleset.Chain, sign int) {
 // large cluster unreferenced ones linger, and kube-proxy's own count leaves them out.
 type Census struct {
 	Size
-	table   *ruleset.Table
-	reached map[string]reached
+	table *ruleset.Table
+	// jumps holds, by a digest of its name, how many counted rules jump to a Service's chain.
+	jumps map[uint64]int32
 }
 
-// reached is a Service's chain as it was counted, and how many counted rules jump to it.
-type reached struct {
-	chain *ruleset.Chain
-	jumps int
+// recount is one update. Each counted chain is counted in its old form until it is adopted.
+type recount struct {
+	*Census
+	before  cow.Map[*ruleset.Chain]
+	adopted map[uint64]bool
 }
 
 // Update moves to the table's next form, which is nil if it is gone.
@@ -36,55 +40,50 @@ func (c *Census) Update(table *ruleset.Table) {
 		*c = Census{}
 		return
 	}
-	var before cow.Map[*ruleset.Chain]
+	r := recount{Census: c, adopted: map[uint64]bool{}}
 	if c.table != nil {
-		before = c.table.Chains
+		r.before = c.table.Chains
 	} else {
-		c.reached = map[string]reached{}
+		c.jumps = map[uint64]int32{}
 	}
 	c.table = table
-	cow.Diff(before, table.Chains, func(name string, old, chain *ruleset.Chain) {
-		switch role := table.ID.Role(name); {
+	cow.Diff(r.before, table.Chains, func(name string, old, chain *ruleset.Chain) {
+		switch key, role := xxhash.Sum64String(name), table.ID.Role(name); {
 		case role == ruleset.Foreign:
 		case !table.ID.Backend().IPTables():
 			c.add(chain, 1)
 			c.add(old, -1)
-		case role == ruleset.Fixed:
-			c.count(chain, 1)
-			c.count(old, -1)
-		default:
-			if r, ok := c.reached[name]; ok && r.chain != chain {
-				c.reached[name] = reached{chain, r.jumps}
-				c.count(chain, 1)
-				c.count(r.chain, -1)
-			}
+		case role == ruleset.Fixed || c.jumps[key] > 0 && !r.adopted[key]:
+			r.adopted[key] = true
+			r.count(chain, 1)
+			r.count(old, -1)
 		}
 	})
 }
 
 // count adds or removes a chain, and those that only it leads to.
-func (c *Census) count(chain *ruleset.Chain, sign int) {
+func (r recount) count(chain *ruleset.Chain, sign int) {
 	if chain == nil {
 		return
 	}
-	c.add(chain, sign)
+	r.add(chain, sign)
 	for i := range chain.Rules {
 		name, ok := ruleset.Target(chain.Rules[i].Action)
-		if !ok || c.table.ID.Role(name) != ruleset.PerService {
+		if !ok || r.table.ID.Role(name) != ruleset.PerService {
 			continue
 		}
-		r, known := c.reached[name]
-		r.jumps += sign
-		switch {
-		case !known:
-			r.chain = c.table.Chains.Get(name)
-			c.reached[name] = r
-			c.count(r.chain, 1)
-		case r.jumps == 0:
-			delete(c.reached, name)
-			c.count(r.chain, -1)
-		default:
-			c.reached[name] = r
+		key := xxhash.Sum64String(name)
+		jumps := r.jumps[key] + int32(sign)
+		switch r.jumps[key] = jumps; {
+		case jumps == 1 && sign > 0:
+			r.adopted[key] = true
+			r.count(r.table.Chains.Get(name), 1)
+		case jumps == 0 && r.adopted[key]:
+			delete(r.jumps, key)
+			r.count(r.table.Chains.Get(name), -1)
+		case jumps == 0:
+			delete(r.jumps, key)
+			r.count(r.before.Get(name), -1)
 		}
 	}
 }

@@ -33,6 +33,7 @@ type Tracer struct {
 	// bases and fixed name each table's base chains, and kube-proxy's chains that serve every Service.
 	bases, fixed map[ruleset.TableID][]string
 	stages       [ruleset.HookCount][]stage
+	entries      [ruleset.HookCount][]entry
 	indexByChain map[*ruleset.Chain]*index
 	rows         map[service.Frontend]*Row
 	walker       walker
@@ -178,6 +179,12 @@ func (t *Tracer) absorb(tables map[ruleset.TableID]*ruleset.Table) *changes {
 		c.everything = c.everything || !slices.Equal(stages[hook], t.stages[hook])
 	}
 	t.tables, t.stages, t.exhausted = tables, stages, nil
+	for hook := range stages {
+		t.entries[hook] = nil
+		for _, s := range stages[hook] {
+			t.entries[hook] = append(t.entries[hook], t.resolve(s))
+		}
+	}
 	return c
 }
 

@@ -78,8 +78,8 @@ func (w *walker) stop(f frame, rule *ruleset.Rule, what string) {
 			w.obstacle = fmt.Sprintf("%s in rule %d of chain %s, table %s", what, i+1, f.chain.Name, f.table.ID.Name)
 		}
 	}
-	if rule != nil && rule.Comment != "" {
-		w.obstacle += fmt.Sprintf(" (comment %q)", rule.Comment)
+	if rule != nil && rule.Comment() != "" {
+		w.obstacle += fmt.Sprintf(" (comment %q)", rule.Comment())
 	}
 }
 

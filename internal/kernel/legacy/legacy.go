@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
@@ -178,6 +179,10 @@ func (r *reader) refresh(ctx context.Context, name string, d digest, c *costs) (
 		return old, err
 	}
 	start := time.Now()
+	if d.bytes > largeBlob {
+		// The listing's buffers would otherwise stay resident under the next blob.
+		defer debug.FreeOSMemory()
+	}
 	defer func() { c.listings += time.Since(start) }()
 	lines, err := r.lister.list(ctx, r.abi, name, d.bytes)
 	if err != nil {

@@ -4,8 +4,11 @@ package nfnl
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"os"
+	"syscall"
 	"time"
 
 	"github.com/mdlayher/netlink"
@@ -22,7 +25,7 @@ const (
 	requestTimeout = 2 * time.Minute
 )
 
-// Message is one netfilter message. Attrs is valid for as long as it is held.
+// Message is one netfilter message. Attrs is valid only during the call that it is given to.
 type Message struct {
 	Type   uint8 // within the subsystem
 	Flags  netlink.HeaderFlags
@@ -41,21 +44,28 @@ type Request struct {
 // Conn is a netfilter netlink socket, for one goroutine. After an error from
 // the callback or the socket it may hold unread answers, so close it.
 type Conn struct {
-	nl   *netlink.Conn
-	stop func() bool
+	nl     *netlink.Conn
+	raw    syscall.RawConn
+	buffer []byte
+	stop   func() bool
 }
 
 // Dial opens a socket that is closed when ctx ends, which interrupts any read.
 // It returns [source.ErrAbsent] on a kernel without netfilter netlink.
 func Dial(ctx context.Context) (*Conn, error) {
-	nl, err := netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{MessageBufferSize: bufferSize})
+	nl, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
 	if errors.Is(err, unix.EPROTONOSUPPORT) {
 		return nil, fmt.Errorf("netfilter netlink: %w", source.ErrAbsent)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("open netfilter netlink: %w", err)
 	}
-	return &Conn{nl: nl, stop: context.AfterFunc(ctx, func() { _ = nl.Close() })}, nil
+	raw, err := nl.SyscallConn()
+	if err != nil {
+		_ = nl.Close()
+		return nil, err
+	}
+	return &Conn{nl: nl, raw: raw, buffer: make([]byte, bufferSize), stop: context.AfterFunc(ctx, func() { _ = nl.Close() })}, nil
 }
 
 // Close releases the socket.
@@ -107,21 +117,60 @@ func (c *Conn) SetEventDeadline(t time.Time) error { return c.nl.SetReadDeadline
 // [os.ErrDeadlineExceeded] at the deadline, and ENOBUFS when events were lost.
 func (c *Conn) Events(fn func(Message) error) error { return c.receive(fn) }
 
+// receive reads one answer, or one datagram of events. The library would copy
+// each datagram, and iptables mode sends megabytes of events at every sync.
 func (c *Conn) receive(fn func(Message) error) error {
-	for m, err := range c.nl.ReceiveIter() {
+	for more := true; more; {
+		datagram, err := c.read()
 		if err != nil {
 			return err
 		}
-		if m.Header.Type < unix.NLMSG_MIN_TYPE {
-			continue
-		}
-		if len(m.Data) < headerSize {
-			return ErrMalformed
-		}
-		msg := Message{Type: uint8(m.Header.Type), Flags: m.Header.Flags, Family: m.Data[0], Attrs: m.Data[headerSize:]}
-		if err := fn(msg); err != nil {
+		if more, err = deliver(datagram, fn); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (c *Conn) read() ([]byte, error) {
+	var n int
+	var errno error
+	err := c.raw.Read(func(fd uintptr) bool {
+		n, _, errno = unix.Recvfrom(int(fd), c.buffer, unix.MSG_TRUNC)
+		return !errors.Is(errno, unix.EAGAIN)
+	})
+	switch {
+	case err != nil:
+		return nil, err
+	case errno != nil:
+		return nil, os.NewSyscallError("recvfrom", errno)
+	case n > len(c.buffer):
+		return nil, fmt.Errorf("%w: a datagram of %d bytes", ErrMalformed, n)
+	}
+	return c.buffer[:n], nil
+}
+
+// deliver calls fn for each message of a datagram, and reports whether the answer goes on in another.
+func deliver(datagram []byte, fn func(Message) error) (more bool, _ error) {
+	for len(datagram) >= unix.NLMSG_HDRLEN {
+		size := int(binary.NativeEndian.Uint32(datagram))
+		typ, flags := binary.NativeEndian.Uint16(datagram[4:]), netlink.HeaderFlags(binary.NativeEndian.Uint16(datagram[6:]))
+		if size < unix.NLMSG_HDRLEN+headerSize || size > len(datagram) {
+			return false, ErrMalformed
+		}
+		data := datagram[unix.NLMSG_HDRLEN:size]
+		datagram, more = datagram[min((size+3)&^3, len(datagram)):], flags&netlink.Multi != 0
+		switch {
+		case typ == unix.NLMSG_DONE || typ == unix.NLMSG_ERROR:
+			if code := int32(binary.NativeEndian.Uint32(data)); code < 0 {
+				return false, os.NewSyscallError("netlink", unix.Errno(-code))
+			}
+			return false, nil
+		case typ >= unix.NLMSG_MIN_TYPE:
+			if err := fn(Message{Type: uint8(typ), Flags: flags, Family: data[0], Attrs: data[headerSize:]}); err != nil {
+				return false, err
+			}
+		}
+	}
+	return more, nil
 }

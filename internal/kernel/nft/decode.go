@@ -84,15 +84,15 @@ func (m ruleMessage) sum() (sum uint64, usesSet bool) {
 }
 
 // comment returns the comment in a rule's or an element's user data.
-func comment(tlv []byte) string {
+func comment(tlv []byte) []byte {
 	for len(tlv) >= 2 && int(tlv[1])+2 <= len(tlv) {
 		end := int(tlv[1]) + 2
 		if tlv[0] == 0 {
-			return string(nfnl.Attrs(tlv[2:end]).Text())
+			return nfnl.Attrs(tlv[2:end]).Text()
 		}
 		tlv = tlv[end:]
 	}
-	return ""
+	return nil
 }
 
 // decoder turns nf_tables' register machine into terms, by noting what each
@@ -104,14 +104,20 @@ type decoder struct {
 	sets        setFinder
 	regs        registers
 	rule        ruleset.Rule
+	comment     []byte
+	// pool and the room for terms carry over from rule to rule.
+	pool ruleset.Pool
+	room []ruleset.Term
 	// mapped is set while a map's result waits for the NAT that consumes it.
 	mapped bool
 }
 
-// decodeRule never fails: what it can't read becomes an [ruleset.Opaque].
-func decodeRule(table ruleset.TableID, m ruleMessage, sum uint64, sets setFinder) ruleset.Rule {
-	d := decoder{family: table.Family, familyKnown: !table.Dual, sets: sets}
-	d.rule = ruleset.Rule{Sum: sum, Comment: comment(m.userData), Terms: make([]ruleset.Term, 0, 4)}
+// decode never fails: what it can't read becomes an [ruleset.Opaque].
+func (d *decoder) decode(table ruleset.TableID, m ruleMessage, sum uint64, sets setFinder) ruleset.Rule {
+	*d = decoder{
+		family: table.Family, familyKnown: !table.Dual, sets: sets, comment: comment(m.userData),
+		rule: ruleset.Rule{Sum: sum, Terms: d.room[:0]}, pool: d.pool,
+	}
 	if !m.exprs.Valid() {
 		d.act(ruleset.Opaque{What: "a truncated rule"})
 	}
@@ -121,7 +127,8 @@ func decodeRule(table ruleset.TableID, m ruleMessage, sum uint64, sets setFinder
 	if d.mapped {
 		d.opaque("a map lookup")
 	}
-	return d.rule.Finish()
+	d.room = d.rule.Terms
+	return d.pool.Finish(d.rule, string(d.comment))
 }
 
 func (d *decoder) add(t ruleset.Term) {

@@ -95,7 +95,7 @@ func TestNetlinkAndTextAgree(t *testing.T) {
 				for name, c := range text.Chains.All() {
 					for i := 0; i < len(c.Rules) && text.ID == table.ID; i++ {
 						want, got := c.Rules[i], table.Chains.Get(name).Rules[i]
-						if compared++; unordered(got) != unordered(want) || got.Comment != want.Comment {
+						if compared++; unordered(got) != unordered(want) {
 							t.Errorf("%v %s rule %d:\nnetlink %s\n   text %s", f, name, i+1, describeRule(got), describeRule(want))
 						}
 					}
@@ -122,8 +122,8 @@ func FuzzEvents(f *testing.F) {
 	seed := func(m nfnl.Message) error {
 		if key := [2]int{int(m.Type), len(m.Attrs) / 16}; !seen[key] {
 			seen[key] = true
-			f.Add(m.Type, m.Family, []byte(m.Attrs))
-			f.Add(m.Type, m.Family, []byte(m.Attrs[:len(m.Attrs)*2/3]))
+			f.Add(m.Type, m.Family, []byte(slices.Clone(m.Attrs)))
+			f.Add(m.Type, m.Family, []byte(slices.Clone(m.Attrs[:len(m.Attrs)*2/3])))
 		}
 		return nil
 	}
@@ -147,7 +147,7 @@ func FuzzEvents(f *testing.F) {
 			table.setChain(&ruleset.Chain{Name: string(rule.chain)})
 			for _, keyLen := range []int{4, 12, 24} {
 				set := &ruleset.Set{KeyLen: keyLen}
-				decoded := decodeRule(table.id, rule, 0, func(string) (*ruleset.Set, bool) { return set, keyLen == 4 })
+				decoded := table.decoder.decode(table.id, rule, 0, func(string) (*ruleset.Set, bool) { return set, keyLen == 4 })
 				if !rule.exprs.Valid() && decoded.Action == nil {
 					t.Error("a truncated rule was taken to do nothing")
 				}

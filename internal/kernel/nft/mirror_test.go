@@ -103,9 +103,12 @@ func describeSet(s *ruleset.Set) string {
 func describeRule(r ruleset.Rule) string {
 	var parts []string
 	for _, term := range r.Terms {
-		if in, ok := term.(*ruleset.InSet); ok {
-			parts = append(parts, fmt.Sprint("InSet ", in.Not, in.Fields, describeRef(in.Set)))
-		} else {
+		switch term := term.(type) {
+		case *ruleset.InSet:
+			parts = append(parts, fmt.Sprint("InSet ", term.Not, term.Fields, describeRef(term.Set)))
+		case ruleset.AddrIn:
+			parts = append(parts, fmt.Sprintf("AddrIn{%v %d %t}", term.Prefix(), term.Side, term.Not))
+		default:
 			parts = append(parts, strings.TrimPrefix(fmt.Sprintf("%T%v", term, term), "ruleset."))
 		}
 	}

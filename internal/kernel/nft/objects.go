@@ -87,7 +87,7 @@ func decodeElements(attrs nfnl.Attrs) iter.Seq[ruleset.Element] {
 				case unix.NFTA_SET_ELEM_FLAGS:
 					e.Ends = a.Uint()&unix.NFT_SET_ELEM_INTERVAL_END != 0
 				case unix.NFTA_SET_ELEM_USERDATA:
-					e.Comment = comment(a)
+					e.Comment = string(comment(a))
 				case unix.NFTA_SET_ELEM_DATA:
 					e.Action = elementAction(a)
 				}

@@ -244,7 +244,7 @@ func (d *decoder) prefix(v value, data []byte, not bool) ruleset.Term {
 	if p != p.Masked() {
 		return nil
 	}
-	return ruleset.AddrIn{Prefix: p, Side: v.side, Not: not}
+	return ruleset.NewAddrIn(p, v.side, not)
 }
 
 // order handles >= and <=, which is how nft writes a range.

@@ -27,6 +27,7 @@ type table struct {
 	// previous is the last published form, perhaps by an earlier connection.
 	previous *ruleset.Table
 	changed  bool
+	decoder  decoder
 
 	// What the commit in progress has touched.
 	drafts    map[string]*draft
@@ -273,7 +274,7 @@ func (t *table) appendRule(d *draft, m ruleMessage, sets setFinder) {
 	sum, usesSet := m.sum()
 	rule, ok := d.find(sum)
 	if !ok || usesSet {
-		rule = decodeRule(t.id, m, sum, sets)
+		rule = t.decoder.decode(t.id, m, sum, sets)
 		rule.Action = t.shareName(rule.Action)
 	}
 	// Source NAT leads to chains that can't matter.

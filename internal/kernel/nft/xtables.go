@@ -58,7 +58,7 @@ func (d *decoder) match(data nfnl.Attrs) {
 	ok := true
 	switch name, size := string(e.name), len(e.info); {
 	case name == "comment":
-		d.rule.Comment = string(e.info.Text())
+		d.comment = e.info.Text()
 	case name == "nfacct":
 		d.add(ruleset.Account{Object: string(e.info.Text())})
 	case name == "statistic" && size >= 8:
