@@ -285,5 +285,8 @@ func (m mutation) newFrontend(f inet.Family) (_ inet.Protocol, _ netip.AddrPort,
 	if match := regexp.MustCompile(`(?:^|-d |daddr )` + mutAddressPattern).FindStringSubmatch(m.text); match != nil {
 		addr = netip.MustParseAddr(match[1])
 	}
+	if addr.IsLoopback() {
+		addr = addr.Next()
+	}
 	return protocol, netip.AddrPortFrom(addr, uint16(number)), true
 }

@@ -191,12 +191,19 @@ func (m *mutator) addService(svc corev1.Service) {
 	}
 	if port.NodePort != 0 {
 		add(lab.NodeIP(m.family), port.NodePort)
+		if m.family == inet.IPv4 && !m.native() {
+			add(netip.MustParseAddr("127.0.0.1"), port.NodePort)
+		}
 	}
 }
 
 func (m *mutator) flowsTo(protocol inet.Protocol, to netip.AddrPort, sticky bool) []wireFlow {
+	clients := m.clients
+	if to.Addr().IsLoopback() {
+		clients = []wireClient{{m.node.Namespace, netip.MustParsePrefix("127.0.0.0/8")}}
+	}
 	var flows []wireFlow
-	for _, client := range m.clients {
+	for _, client := range clients {
 		flows = append(flows, wireFlow{client, protocol, to, sticky})
 	}
 	return flows
@@ -258,8 +265,7 @@ func (m *mutator) run(rng *rand.Rand, count int) {
 func (m *mutator) extraFlows(mu mutation) (extra []wireFlow, ok bool) {
 	if protocol, to, ok := mu.newFrontend(m.family); ok {
 		known := slices.ContainsFunc(m.flows, func(f wireFlow) bool { return f.protocol == protocol && f.to == to })
-		// NodePorts on loopback are outside the verdict; see docs/health.md.
-		if !known && !to.Addr().IsLoopback() {
+		if !known {
 			extra = m.flowsTo(protocol, to, false)
 		}
 	}
