@@ -48,6 +48,8 @@ type Mismatch struct {
 	Leftover ruleset.Backend
 	// APIChanged is when the API last changed the frontend, as far as that is known.
 	APIChanged time.Time
+	// OneChange is set when that one change is all that the kernel lacks.
+	OneChange bool
 	causes     cause
 }
 
@@ -118,6 +120,7 @@ func (f *Family) age(fr *front, old *Mismatch, diff service.Diff, q service.Ques
 	case fr.unjudged > 0:
 		m.Since = fr.history[len(fr.history)-fr.unjudged].until
 	}
+	m.OneChange = old == nil && fr.unjudged == 1 || old != nil && old.OneChange && fr.unjudged == 0
 	m.APIChanged = f.apiChanged(fr, old, p)
 	for _, earlier := range slices.Backward(fr.history) {
 		if q.Wants = earlier.wants; !service.Satisfied(q, f.site) {

@@ -25,7 +25,7 @@ func staleReport(edit func(*report.Report, *compare.Mismatch)) *report.Report {
 			Reason: service.StaleEndpoint, Want: service.Choice{Verdict: service.Reject},
 			Got: &service.Outcome{Verdicts: service.Forward, Endpoints: []netip.AddrPort{netip.MustParseAddrPort("[fd00::9]:8443")}},
 		},
-		Since: now.Add(-14 * time.Minute), APIChanged: now.Add(-14 * time.Minute),
+		Since: now.Add(-14 * time.Minute), APIChanged: now.Add(-14 * time.Minute), OneChange: true,
 	}
 	r := &report.Report{Node: "node-17", At: now, StaleAfter: time.Minute}
 	r.KubeProxy.Status, r.KubeProxy.Healthy = source.Status{Tried: true}, &healthy

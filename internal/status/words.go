@@ -153,10 +153,13 @@ func describe(m *compare.Mismatch) string {
 	}
 	known := m.Want.Verdict != 0
 	when := func(verb string) string {
-		if m.APIChanged.IsZero() {
+		switch {
+		case m.APIChanged.IsZero():
 			return ""
+		case m.OneChange:
+			return fmt.Sprintf(", %s at %s", verb, clock(m.APIChanged))
 		}
-		return fmt.Sprintf(", %s at %s", verb, clock(m.APIChanged))
+		return fmt.Sprintf(", %s by %s", verb, clock(m.APIChanged))
 	}
 
 	var what string
