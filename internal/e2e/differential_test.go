@@ -24,7 +24,7 @@ func diffFlagSets(b lab.Backend, version string) [][]string {
 		{"--nodeport-addresses=192.0.2.0/24", "--detect-local-mode=NodeCIDR"},
 		{"--masquerade-all", "--nodeport-addresses=172.31.255.0/24,192.0.2.0/24,2001:db8::/64"},
 		{"--detect-local-mode=BridgeInterface", "--pod-bridge-interface=pod0", "--nodeport-addresses=0.0.0.0/0,::/0"},
-		{"--cluster-cidr="},
+		{"--cluster-cidr=10.244.0.0/16"}, // IPv6 then cannot tell pods from outsiders.
 		{diffHidden},
 	}
 	if b != lab.NFTables { // nft refuses the wildcard that kube-proxy writes.
