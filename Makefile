@@ -38,7 +38,7 @@ test-race: modules build/exporter-race ## Run the unit and lab tests alone (PKGS
 
 test-vm: build/exporter ## Test IPVS mode, and the other backends, on Debian's kernel under qemu
 	@$(TOOLS) demo vm
-	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags vm -timeout=20m -v -run '^TestVM' ./internal/e2e
+	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags vm -parallel=2 -timeout=20m -v -run '^TestVM' ./internal/e2e
 
 test-long: modules build/exporter ## Run the lab tests with the seeded ones at full length (PKGS, TESTFLAGS)
 	@$(TOOLS) demo test

@@ -25,7 +25,8 @@ func ipvsStaysUnloaded(t *testing.T) {
 	n := lab.NewNamespace(t)
 	e := n.StartExporter(t, lab.ExporterOptions{})
 	time.Sleep(lab.StaleAfter)
-	coreAwaitSource(t, e, "ipvs", 0, 0)
+	coreAwaitSource(t, e, "nftables", 1, 1)
+	vmAwaitSum(t, e, 0, "proxyhealth_source_up", "source", "ipvs")
 	for _, module := range []string{"ip_vs", "ip_tables", "ip6_tables"} {
 		if loaded(module) {
 			t.Errorf("the exporter loaded %s", module)
@@ -139,7 +140,7 @@ func (n *ipvsNode) testDamage(t *testing.T) {
 			"virtual server removed", "missing_service",
 			"ipvsadm -D -t {virtual}", "echo '{saved}' | ipvsadm --restore",
 		}, {
-			"address missing from kube-ipvs0", "missing_service",
+			"address missing from kube-ipvs0", "unhooked",
 			"ip address del {prefix} dev kube-ipvs0", "ip address add {prefix} dev kube-ipvs0",
 		},
 	} {

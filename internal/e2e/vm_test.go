@@ -18,6 +18,7 @@ import (
 func vmGuest(t *testing.T, kernelArgs ...string) *lab.API {
 	t.Helper()
 	if !vm.Inside() {
+		t.Parallel()
 		vm.Run(t, kernelArgs, "-test.v", "-test.run=^"+t.Name()+"$")
 		return nil
 	}
@@ -48,6 +49,7 @@ func TestVMBackends(t *testing.T) {
 	for _, backend := range lab.Backends() {
 		t.Run(string(backend), func(t *testing.T) { vmSmoke(t, api.AddNode(t, string(backend)), backend) })
 	}
+	t.Run("clock jumps", func(t *testing.T) { vmClockJumps(t, api.AddNode(t, "clock")) })
 }
 
 func TestVMWithoutIPv6OrNFTables(t *testing.T) {

@@ -66,7 +66,7 @@ func AttachAPI(t TB, ca []byte, dial func(context.Context) (net.Conn, error)) *A
 func startAPI(t TB, n *Namespace, etcdPath string, flags []string) *API {
 	t.Helper()
 	const etcdURL = "http://127.0.0.1:2379"
-	etcd := n.Start(t, etcdPath, "--data-dir="+n.mkdir(t, "etcd"), "--logger=zap",
+	etcd := n.Start(t, etcdPath, "--data-dir="+n.mkdir(t, "etcd"), "--logger=zap", "--log-level=warn",
 		"--listen-client-urls="+etcdURL, "--advertise-client-urls="+etcdURL,
 		"--heartbeat-interval=20", "--election-timeout=100")
 

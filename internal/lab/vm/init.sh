@@ -15,9 +15,12 @@ mount -t devtmpfs dev /host/dev
 mount -t tmpfs run /host/run
 mv /payload /host/run/
 
-# Modules load on demand, as on a node.
-printf '#!/bin/sh\nexec chroot /host "%s" -d "%s" "$@"\n' "$MODPROBE" "$KERNEL" >/sbin/modprobe
-chmod +x /sbin/modprobe
+# Modules load on demand, as on a node. The kernel runs this path out here, and
+# iptables-legacy runs it under /host.
+printf '#!/bin/sh\nexec "%s" -d "%s" "$@"\n' "$MODPROBE" "$KERNEL" >/host/run/modprobe
+printf '#!/bin/sh\nexec chroot /host "%s" -d "%s" "$@"\n' "$MODPROBE" "$KERNEL" >/run/modprobe
+chmod +x /host/run/modprobe /run/modprobe
+echo /run/modprobe >/host/proc/sys/kernel/modprobe
 
 ip link set lo up
 ip link set eth0 up

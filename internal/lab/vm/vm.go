@@ -50,7 +50,7 @@ func Modprobe(t lab.TB, n *lab.Namespace, modules ...string) {
 	if !Inside() {
 		t.Fatalf("modules are loaded only in the virtual machine")
 	}
-	n.Run(t, "modprobe", append([]string{"--dirname", kernelDir(t), "--all"}, modules...)...)
+	n.Run(t, "/run/modprobe", append([]string{"--all"}, modules...)...)
 }
 
 // Run boots the virtual machine, runs this program there with args, logs its
@@ -82,7 +82,7 @@ func kernelDir(t lab.TB) string { return filepath.Join(lab.CacheDir(t), "linux-i
 func initramfs(t lab.TB, c *lab.Cluster, args []string) string {
 	t.Helper()
 	root := filepath.Join(c.Dir, "initramfs")
-	for _, dir := range []string{"bin", "sbin", "host", "modules", "payload"} {
+	for _, dir := range []string{"bin", "run", "host", "modules", "payload"} {
 		must(t, os.MkdirAll(filepath.Join(root, dir), 0o755))
 	}
 	write := func(name string, content []byte) { must(t, os.WriteFile(filepath.Join(root, name), content, 0o755)) }
