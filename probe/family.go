@@ -132,7 +132,7 @@ func (f *family) update(o observation, readers []monitor.Reader) {
 	}
 	f.Summary = f.comparison.Compare(compare.Input{
 		Now: o.now, Tables: r.tables, Changed: r.changed, Facts: o.facts, View: o.view,
-		Blind: f.blind, Memory: 2*o.staleAfter + 30*time.Second,
+		Blind: f.blind, StaleAfter: o.staleAfter,
 	})
 	f.AsOf, f.Written = r.oldest, nil
 	if asOf, ok := r.asOf[f.Backend]; ok {

@@ -119,6 +119,8 @@ func TestDamagedDumps(t *testing.T) {
 		{"wrong pod", edit(t, v4, `192.0.2.10:6443\n`, "192.0.2.66:6443\n") + v6, true, Mismatch, `(?s)kubernetes:https .* sends to 192.0.2.66:6443.*stale_endpoint.*IPv6 is correct`},
 		{"wrong pod in a map", edit(t, nft, `192.0.2.10 \. 6443`, "192.0.2.66 . 6443"), true, Mismatch, "stale_endpoint"},
 		{"a hole in a map", edit(t, nft, `mod 1 map \{ 0 : 192.0.2.10`, "mod 2 map { 0 : 192.0.2.10"), true, Mismatch, "wrong_verdict"},
+		{"a reject of what is rejected anyway", edit(t, nft, `10.96.8.2 \. tcp \. 80 `, "10.96.8.2 . tcp . 81 "), true, InSync, "IPv4 is correct"},
+		{"a reject at no ClusterIP", edit(t, nft, `10.96.8.2 \. tcp \. 80 `, "10.96.9.2 . tcp . 80 "), true, Mismatch, `\[stale_service\]`},
 		{"no affinity", edit(t, nft, `\t\tupdate @affinity.*\n`, ""), true, Mismatch, `\[affinity\]`},
 		{"no source ranges", edit(t, nft, `\t\tip6? saddr != \{.* drop\n`, ""), true, Mismatch, `\[source_ranges\]`},
 		{"no hook", unhooked, true, Mismatch, `Nothing leads from the output hook .* \(unhooked\)`},

@@ -25,7 +25,7 @@ type story struct {
 func newStory(t *testing.T) *story {
 	s := &story{T: t, start: time.Unix(1000, 0), now: time.Unix(1000, 0)}
 	s.Family = New(inet.IPv4, nil, func(d time.Duration) { s.samples = append(s.samples, d) })
-	s.in = Input{View: Listed, Memory: time.Hour, Facts: service.Facts{Node: &service.Node{}}}
+	s.in = Input{View: Listed, StaleAfter: time.Minute, Facts: service.Facts{Node: &service.Node{}}}
 	s.Apply(service.Change{Service: &service.Service{
 		Name: s.name(), ClusterIPs: inet.PerFamily[netip.Addr]{netip.MustParseAddr("10.96.0.1")}, Ports: []service.Port{{Protocol: inet.TCP, Port: 80}},
 	}})
@@ -127,6 +127,11 @@ func TestDrift(t *testing.T) {
 	newStory(t).kernel(2).wrongFor(0).api(2).wrongFor(-1).drift(0)
 	// It wrote a change that had been undone meanwhile.
 	newStory(t).api(2).api(1).wrongFor(-1).kernel(2).wrongFor(0).kernel(1).wrongFor(-1).drift(0)
+	// The same, but all that was seen of it is a state between two commits.
+	newStory(t).api(2).compare().api(1).compare().kernel(9).wrongFor(0).kernel(1).wrongFor(-1).drift(0)
+	// Damage right after a change that has arrived is drift all the same.
+	newStory(t).api(2).compare().kernel(2).compare().kernel(9).compare().drift(1)
+	newStory(t).kernel(2).compare().api(2).compare().kernel(9).compare().drift(1)
 }
 
 func TestGenerationsAndLatency(t *testing.T) {
@@ -163,7 +168,7 @@ func TestNothingIsKeptOfADeletedService(t *testing.T) {
 	}
 	s.in.Tables = nil
 	s.compare().now = s.now.Add(2 * time.Hour)
-	if s.compare(); len(s.fronts)+len(s.services)+len(s.remembering)+len(s.clusterIPs) != 0 || s.last.Used {
+	if s.compare(); len(s.fronts)+len(s.services)+len(s.remembering)+len(s.clusterIPs)+len(s.wantedIPs) != 0 || s.last.Used {
 		t.Errorf("%d frontends and %d Services are left, and used is %v", len(s.fronts), len(s.services), s.last.Used)
 	}
 }

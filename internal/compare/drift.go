@@ -51,6 +51,21 @@ func (f *Family) ongoing(now time.Time) *Suspect {
 	return nil
 }
 
+// inFlight reports whether kube-proxy may still be working through a change to
+// the frontend's Service. Even one that came to nothing can lead it through
+// states that the exporter never derived: it commits its tables one by one, and
+// may hear of a Service and its slices in another order.
+func (f *Family) inFlight(fr *front, p *pass) bool {
+	var changed time.Time
+	if n := len(fr.history); n > 0 {
+		changed = fr.history[n-1].until
+	}
+	if s := f.services[fr.owner.Service]; s != nil && s.changed.After(changed) {
+		changed = s.changed
+	}
+	return changed.After(fr.caughtUp) && p.Now.Sub(changed) <= p.StaleAfter
+}
+
 func (f *Family) accuse(fr *front, p *pass) {
 	s := f.suspect(p)
 	s.fronts[fr], s.certain = true, s.certain || f.view == NoAPI

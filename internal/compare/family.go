@@ -25,8 +25,8 @@ type Input struct {
 	View View
 	// Blind is set when the exporter could not see until now, so that what it finds may be old.
 	Blind bool
-	// Memory is how long a superseded wanted state is remembered.
-	Memory time.Duration
+	// StaleAfter is how long kube-proxy is given to write a change.
+	StaleAfter time.Duration
 }
 
 // View is how much is known of the API.
@@ -58,8 +58,9 @@ type Family struct {
 	waiting                   map[*serviceState]bool
 	suspects                  []*Suspect
 
-	summary    Summary
-	clusterIPs map[netip.Addr]int
+	summary Summary
+	// These count the service ports at each ClusterIP, as programmed and as wanted.
+	clusterIPs, wantedIPs map[netip.Addr]int
 	// These count frontends.
 	wanted, served, forwarded, ownMismatches, blocked int
 	// derived is set once the wanted table has been made.
@@ -80,7 +81,7 @@ func New(family inet.Family, ignored []service.Name, onProgrammed func(time.Dura
 		kernel:   kernel{installs: map[ruleset.Backend]*install{}},
 		services: map[service.Name]*serviceState{}, fronts: map[service.Frontend]*front{},
 		dirty: map[*front]bool{}, remembering: map[*front]bool{}, wrong: map[*front]bool{},
-		waiting: map[*serviceState]bool{}, clusterIPs: map[netip.Addr]int{},
+		waiting: map[*serviceState]bool{}, clusterIPs: map[netip.Addr]int{}, wantedIPs: map[netip.Addr]int{},
 		summary: Summary{Backend: ruleset.BackendNone},
 	}
 }
@@ -101,7 +102,8 @@ func (f *Family) Compare(in Input) Summary {
 	}
 	f.checkStructure(&pass)
 	f.sampleLatency()
-	f.forget(in.Now.Add(-in.Memory))
+	// A state superseded longer ago than this can't keep a mismatch young, however slowly the kernel is polled.
+	f.forget(in.Now.Add(-2*in.StaleAfter - 30*time.Second))
 	return f.summarise(in.Now)
 }
 

@@ -23,6 +23,8 @@ type front struct {
 	// actual is the row as last judged, and written is when it came to be.
 	actual  *service.Actual
 	written time.Time
+	// caughtUp is when the kernel last showed, by a write, that it had the frontend's latest state.
+	caughtUp time.Time
 	// mismatch is the primary ruleset's, and shadow a leftover's.
 	mismatch, shadow *Mismatch
 	contribution
@@ -50,7 +52,7 @@ type Mismatch struct {
 	APIChanged time.Time
 	// OneChange is set when that one change is all that the kernel lacks.
 	OneChange bool
-	causes     cause
+	causes    cause
 }
 
 func (f *Family) judge(fr *front, p *pass) {
@@ -74,7 +76,9 @@ func (f *Family) judge(fr *front, p *pass) {
 	switch {
 	case explained:
 		f.acquit(fr)
-	case was == nil && fr.mismatch != nil && rewritten && fr.unjudged == 0 && !p.blameless:
+	case fr.mismatch == nil && (rewritten || was != nil && was.causes == 0):
+		fr.caughtUp = p.Now
+	case was == nil && fr.mismatch != nil && rewritten && !p.blameless && !f.inFlight(fr, p):
 		f.accuse(fr, p)
 	}
 	f.judgeLeftovers(fr, p)
@@ -100,6 +104,8 @@ func (f *Family) exempt(fr *front) bool {
 func (f *Family) diff(fr *front, row *trace.Row, q service.Question) service.Diff {
 	switch {
 	case f.exempt(fr) || row.Actual.Obstacle != "":
+	case len(fr.wants) == 0 && row.Actual.Redundant && f.wantedIPs[fr.Addr] > 0:
+		// nftables mode rejects every other port of a ClusterIP anyway.
 	case f.view == Listed:
 		return service.Compare(q, f.site)
 	case f.view == NoAPI && row.Declared:

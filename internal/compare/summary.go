@@ -118,10 +118,15 @@ func (f *Family) tally(fr *front, c contribution, sign int) {
 	count(&f.forwarded, c.isForwarded)
 	count(&f.ownMismatches, c.isWrong)
 	count(&f.blocked, c.isBlocked)
-	if c.portProgrammed {
-		if f.clusterIPs[fr.Addr] += sign; f.clusterIPs[fr.Addr] == 0 {
-			delete(f.clusterIPs, fr.Addr)
-		}
+	countAddr(f.clusterIPs, fr.Addr, sign, c.portProgrammed)
+}
+
+func countAddr(counts map[netip.Addr]int, addr netip.Addr, sign int, applies bool) {
+	if !applies {
+		return
+	}
+	if counts[addr] += sign; counts[addr] == 0 {
+		delete(counts, addr)
 	}
 }
 

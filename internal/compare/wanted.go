@@ -21,6 +21,7 @@ type serviceState struct {
 	service *service.Service
 	slices  []*service.Slice
 	plan    service.Plan
+	changed time.Time
 	// triggers holds the endpoint changes that are on their way to the kernel, oldest first.
 	triggers []trigger
 }
@@ -114,6 +115,9 @@ func (f *Family) replan(s *serviceState, at time.Time, why cause) (changed bool)
 	if !f.derived {
 		return false
 	}
+	if why != 0 {
+		s.changed = at
+	}
 	old := s.plan
 	s.plan = service.Derive(s.service, s.slices, f.site)
 	f.summary.StarvedInternal += s.plan.StarvedInternal - old.StarvedInternal
@@ -122,9 +126,11 @@ func (f *Family) replan(s *serviceState, at time.Time, why cause) (changed bool)
 	claims := make(map[service.Frontend][]*service.Want, len(s.plan.Claims))
 	for _, c := range old.Claims {
 		claims[c.Frontend] = nil
+		countAddr(f.wantedIPs, c.Frontend.Addr, -1, c.Want.Kind == service.ClusterIP)
 	}
 	for _, c := range s.plan.Claims {
 		claims[c.Frontend] = append(claims[c.Frontend], c.Want)
+		countAddr(f.wantedIPs, c.Frontend.Addr, 1, c.Want.Kind == service.ClusterIP)
 	}
 	for fe, wants := range claims {
 		changed = f.claim(f.front(fe), s.name, wants, at, why) || changed

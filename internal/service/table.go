@@ -128,6 +128,8 @@ type Actual struct {
 	Loopback *Outcome
 	// Obstacle describes a rule of kube-proxy's on the way that could not be judged.
 	Obstacle string
+	// Redundant is set when the frontend is only rejected, and so is any unknown port of its address.
+	Redundant bool
 }
 
 // Any reports whether some outcome passes a test.
@@ -143,7 +145,7 @@ func (a *Actual) Handled() bool { return a.Any(func(o *Outcome) bool { return o.
 func (a *Actual) Equal(b *Actual) bool {
 	same := func(s, t Span) bool { return s.From == t.From && s.Equal(t.Outcome) }
 	sameLoopback := a.Loopback == b.Loopback || a.Loopback != nil && b.Loopback != nil && a.Loopback.Equal(b.Loopback)
-	return a.Obstacle == b.Obstacle && a.Node.Equal(b.Node) && sameLoopback &&
+	return a.Obstacle == b.Obstacle && a.Redundant == b.Redundant && a.Node.Equal(b.Node) && sameLoopback &&
 		slices.EqualFunc(a.Outside, b.Outside, same) && slices.EqualFunc(a.Pod, b.Pod, same)
 }
 

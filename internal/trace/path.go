@@ -121,11 +121,11 @@ func (w *walker) pass(s *entry, at position, e *ending) (goesOn bool) {
 		return goesOn
 	}
 
-	branches := slices.Clone(w.endings[start:])
-	w.endings = w.endings[:start]
+	// What becomes of these branches is added after them, and then takes their place.
+	end := len(w.endings)
 	at.index++
-	for _, b := range branches {
-		switch {
+	for i := start; i < end; i++ {
+		switch b := w.endings[i]; {
 		case b.verdict == service.Pass:
 			e.mark, goesOn = b.mark, true
 		case b.verdict == service.Forward && b.balance == nil:
@@ -137,6 +137,7 @@ func (w *walker) pass(s *entry, at position, e *ending) (goesOn bool) {
 			w.endings = append(w.endings, b)
 		}
 	}
+	w.endings = w.endings[:start+copy(w.endings[start:], w.endings[end:])]
 	return goesOn
 }
 
@@ -230,6 +231,9 @@ func (w *walker) trace(fe service.Frontend) (*service.Actual, []dep) {
 	w.origin = service.FromNode
 	if a.Node = w.outcome(fe, w.site.NodeAddr); a.Node.Equal(a.Outside[0].Outcome) {
 		a.Node = a.Outside[0].Outcome
+	}
+	if !a.Any(func(o *service.Outcome) bool { return o.Verdicts != service.Reject }) {
+		a.Redundant = w.outcome(service.Frontend{Addr: fe.Addr, Protocol: fe.Protocol}, w.site.NodeAddr).Verdicts == service.Reject
 	}
 	if fe.Addr == w.site.LoopbackTwin {
 		fe.Addr = inet.Localhost()

@@ -136,18 +136,13 @@ func (c *Conn) read() ([]byte, error) {
 	var n int
 	var errno error
 	err := c.raw.Read(func(fd uintptr) bool {
-		n, _, errno = unix.Recvfrom(int(fd), c.buffer, unix.MSG_TRUNC)
+		n, errno = unix.Read(int(fd), c.buffer)
 		return !errors.Is(errno, unix.EAGAIN)
 	})
-	switch {
-	case err != nil:
+	if err != nil {
 		return nil, err
-	case errno != nil:
-		return nil, os.NewSyscallError("recvfrom", errno)
-	case n > len(c.buffer):
-		return nil, fmt.Errorf("%w: a datagram of %d bytes", ErrMalformed, n)
 	}
-	return c.buffer[:n], nil
+	return c.buffer[:max(n, 0)], os.NewSyscallError("read", errno)
 }
 
 // deliver calls fn for each message of a datagram, and reports whether the answer goes on in another.
@@ -155,7 +150,7 @@ func deliver(datagram []byte, fn func(Message) error) (more bool, _ error) {
 	for len(datagram) >= unix.NLMSG_HDRLEN {
 		size := int(binary.NativeEndian.Uint32(datagram))
 		typ, flags := binary.NativeEndian.Uint16(datagram[4:]), netlink.HeaderFlags(binary.NativeEndian.Uint16(datagram[6:]))
-		if size < unix.NLMSG_HDRLEN+headerSize || size > len(datagram) {
+		if size < unix.NLMSG_HDRLEN+headerSize || size > len(datagram) { // as when the buffer was too small
 			return false, ErrMalformed
 		}
 		data := datagram[unix.NLMSG_HDRLEN:size]

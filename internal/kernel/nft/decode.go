@@ -14,6 +14,8 @@ import (
 	"proxyhealth_exporter/internal/ruleset"
 )
 
+const maxDecoded = 256
+
 // setFinder returns the set that a rule names, or nil, and whether it is anonymous.
 type setFinder func(name string) (set *ruleset.Set, anonymous bool)
 
@@ -105,18 +107,24 @@ type decoder struct {
 	regs        registers
 	rule        ruleset.Rule
 	comment     []byte
-	// pool and the room for terms carry over from rule to rule.
-	pool ruleset.Pool
-	room []ruleset.Term
+
+	// These carry over from rule to rule. decoded holds recent expressions by
+	// their bytes, since most are the same in every rule.
+	decoded map[string]expr.Any
+	pool    ruleset.Pool
+	room    []ruleset.Term
 	// mapped is set while a map's result waits for the NAT that consumes it.
 	mapped bool
 }
 
 // decode never fails: what it can't read becomes an [ruleset.Opaque].
 func (d *decoder) decode(table ruleset.TableID, m ruleMessage, sum uint64, sets setFinder) ruleset.Rule {
+	if d.decoded == nil {
+		d.decoded = map[string]expr.Any{}
+	}
 	*d = decoder{
 		family: table.Family, familyKnown: !table.Dual, sets: sets, comment: comment(m.userData),
-		rule: ruleset.Rule{Sum: sum, Terms: d.room[:0]}, pool: d.pool,
+		rule: ruleset.Rule{Sum: sum, Terms: d.room[:0]}, pool: d.pool, decoded: d.decoded,
 	}
 	if !m.exprs.Valid() {
 		d.act(ruleset.Opaque{What: "a truncated rule"})
@@ -205,14 +213,21 @@ func (d *decoder) library(name []byte, data nfnl.Attrs) {
 	}
 }
 
-// with decodes data as an E and hands it to use.
+// with decodes data as an E and hands it to use, which must not change it.
 func with[E any, P interface {
 	*E
 	expr.Any
 }](d *decoder, data []byte, use func(P)) bool {
-	e := P(new(E))
-	if guard(func() error { return expr.Unmarshal(protoOf(d.family), data, e) }) != nil {
-		return false
+	e, ok := d.decoded[string(data)].(P)
+	if !ok {
+		e = new(E)
+		if guard(func() error { return expr.Unmarshal(protoOf(d.family), data, e) }) != nil {
+			return false
+		}
+		if len(d.decoded) >= maxDecoded {
+			clear(d.decoded)
+		}
+		d.decoded[string(data)] = e
 	}
 	use(e)
 	return true
