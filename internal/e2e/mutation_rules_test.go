@@ -273,10 +273,10 @@ func (m mutation) hairpinSource() (netip.Addr, bool) {
 	return netip.MustParseAddr(match[1]), true
 }
 
-// newFrontend returns what a rule matches once its address or port has changed.
+// newFrontend returns the address and port that the mutated rule matches, which may be no Service's.
 func (m mutation) newFrontend(f inet.Family) (_ inet.Protocol, _ netip.AddrPort, ok bool) {
 	port := regexp.MustCompile(mutPortPattern).FindStringSubmatch(m.text)
-	if port == nil || m.kind != mutAddress && m.kind != mutPort {
+	if port == nil {
 		return 0, netip.AddrPort{}, false
 	}
 	number, _ := strconv.ParseUint(port[1], 10, 16)

@@ -299,7 +299,10 @@ func (m *mutator) changes(want wireOutcomes, first int) []string {
 	var got wireOutcomes
 	for _, samples := range []int{first, mutCloseSamples} {
 		got = m.wire.survey(suspects, samples)
-		suspects = slices.DeleteFunc(suspects, func(f wireFlow) bool { return got[f] == want[f] })
+		suspects = slices.DeleteFunc(suspects, func(f wireFlow) bool {
+			// Where kube-proxy fails to reject for a Service with no endpoints, a reject is no damage.
+			return got[f] == want[f] || m.baseline[f] == wireUntouched && got[f] == wireRejected
+		})
 		suspects = suspects[:min(len(suspects), 8)]
 	}
 	var changes []string
