@@ -45,9 +45,12 @@ func ipvsModeSwitch(t *testing.T, c *lab.Cluster) {
 	c.ServeEndpoints(t, lab.TargetPort)
 	c.Apply(t, lab.App("web", 1)...)
 	old := c.StartProxy(t, lab.ProxyOptions{Backend: lab.IPTablesLegacy})
+	for _, f := range inet.Families() {
+		old.AwaitRule(t, f, lab.EndpointIP(f, 0).String())
+	}
+	old.Kill()
 	e := c.StartExporter(t, lab.ExporterOptions{})
 	e.Await(t, lab.Healthy, lab.Healthy)
-	old.Kill()
 
 	c.Apply(t, lab.Slice("web", inet.IPv6, 7))
 	proxy := c.StartProxy(t, lab.ProxyOptions{Backend: lab.IPVS})
@@ -88,6 +91,10 @@ func ipvsNodeTests(t *testing.T, c *lab.Cluster) {
 		"--ipvs-sync-period=1h", // A periodic sync would repair the damage below.
 		"--ipvs-exclude-cidrs=172.28.0.0/24,fd00:172:28::/64",
 	}})
+	// Emulated, the first sync is slow enough without an exporter scraping kube-proxy.
+	for _, f := range inet.Families() {
+		n.proxy.AwaitRule(t, f, lab.EndpointIP(f, 2).String())
+	}
 	n.exporter = c.StartExporter(t, lab.ExporterOptions{})
 	for _, step := range []struct {
 		name string

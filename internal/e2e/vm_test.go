@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"flag"
 	"fmt"
 	"net/netip"
 	"testing"
@@ -19,7 +20,7 @@ func vmGuest(t *testing.T, kernelArgs ...string) *lab.API {
 	t.Helper()
 	if !vm.Inside() {
 		t.Parallel()
-		vm.Run(t, kernelArgs, "-test.v", "-test.run=^"+t.Name()+"$")
+		vm.Run(t, kernelArgs, "-test.v", "-test.run=^"+t.Name()+"$", "-test.skip="+flag.Lookup("test.skip").Value.String())
 		return nil
 	}
 	n := lab.NewNamespace(t)

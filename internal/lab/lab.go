@@ -44,7 +44,10 @@ const Patience = 2 * time.Minute
 // Long reports whether seeded tests should run at full length, as in `make test-long`.
 func Long() bool { return os.Getenv("LAB_LONG") != "" }
 
-const pollInterval = 100 * time.Millisecond
+const (
+	pollInterval    = 100 * time.Millisecond
+	maxPollInterval = time.Second
+)
 
 // Eventually polls check until it returns nil, and fails with its last error
 // once [Patience] is spent.
@@ -52,6 +55,7 @@ func Eventually(t TB, check func() error) {
 	t.Helper()
 	deadline := time.Now().Add(Patience)
 	for {
+		began := time.Now()
 		err := check()
 		if err == nil {
 			return
@@ -59,7 +63,8 @@ func Eventually(t TB, check func() error) {
 		if time.Now().After(deadline) {
 			t.Fatalf("after %v: %v", Patience, err)
 		}
-		time.Sleep(pollInterval)
+		// A costly check must not starve what it is waiting for.
+		time.Sleep(min(max(pollInterval, 2*time.Since(began)), maxPollInterval))
 	}
 }
 
