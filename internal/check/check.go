@@ -37,7 +37,7 @@ func Run(ctx context.Context, c *config.Config, stdout io.Writer) (int, error) {
 		compareOnce = offline
 	}
 	r, err := compareOnce(ctx, c)
-	var confined *needsNamespace
+	var confined *namespaceError
 	if errors.As(err, &confined) {
 		return confined.rerun(ctx, stdout)
 	}

@@ -82,7 +82,7 @@ func loadRules(ctx context.Context, paths []string) (*dumps, error) {
 	}
 	err = d.addNFT(ctx, blocks)
 	if errors.Is(err, errNoNamespace) {
-		return nil, &needsNamespace{files: files, cause: err}
+		return nil, &namespaceError{files: files, cause: err}
 	}
 	return d, err
 }

@@ -34,17 +34,17 @@ func inNewNamespace(fn func() error) error {
 // rerunMarker is set in the environment of a rerun, which finds its files on descriptor 3.
 const rerunMarker = "_PROXYHEALTH_RERUN"
 
-// needsNamespace is the error of a check that lacks the privilege for a network namespace.
-type needsNamespace struct {
+// namespaceError is the error of a check that lacks the privilege for a network namespace.
+type namespaceError struct {
 	files []file
 	cause error
 }
 
-func (n *needsNamespace) Error() string { return n.cause.Error() }
+func (n *namespaceError) Error() string { return n.cause.Error() }
 
 // rerun repeats the command in a user namespace, where anyone has that privilege.
 // The files are handed over, since a pipe can't be read twice.
-func (n *needsNamespace) rerun(ctx context.Context, stdout io.Writer) (int, error) {
+func (n *namespaceError) rerun(ctx context.Context, stdout io.Writer) (int, error) {
 	refuse := func(err error) (int, error) {
 		return CantTell, fmt.Errorf("%w; run as root, or where user namespaces are allowed", err)
 	}

@@ -109,7 +109,7 @@ func TestPlainDNATLayout(t *testing.T) {
 func TestDamagedDumps(t *testing.T) {
 	v4, v6, nft := capture(t, "ipv4.iptables"), capture(t, "ipv6.iptables"), capture(t, "nftables.nft")
 	unhooked := edit(t, v4, `-A OUTPUT -m comment --comment "kubernetes service portals" -j KUBE-SERVICES\n`, "") + v6
-	natOnly := v4[strings.Index(v4, "*nat"):] + v6
+	natOnly := edit(t, v4, `(?s)^.*\*nat`, "*nat") + v6
 	cases := []struct {
 		name, rules string
 		objects     bool

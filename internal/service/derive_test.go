@@ -30,10 +30,11 @@ func endpoints(spec string) []*Slice {
 func (p Policy) describe() string {
 	var choices []string
 	for _, c := range p {
-		text := map[Verdicts]string{Reject: "reject", Drop: "drop"}[c.Verdict]
+		var digits []byte
 		for _, e := range c.Endpoints {
-			text += fmt.Sprint(e.Addr().As4()[3])
+			digits = append(digits, '0'+e.Addr().As4()[3])
 		}
+		text := map[Verdicts]string{Reject: "reject", Drop: "drop"}[c.Verdict] + string(digits)
 		if c.AtMost != nil {
 			text += fmt.Sprint("+", len(c.AtMost)-len(c.Endpoints))
 		}

@@ -77,7 +77,7 @@ func describeAction(a ruleset.Action) string {
 	case ruleset.DNAT:
 		return "DNAT " + netip.AddrPort(a).String()
 	case *ruleset.Dispatch:
-		return fmt.Sprint("Dispatch ", a.Fields, describeRef(a.Set))
+		return fmt.Sprintf("Dispatch %d%s", a.Fields, describeRef(a.Set))
 	case *ruleset.Pick:
 		return fmt.Sprint("Pick ", a.Modulus, describeRef(a.Set))
 	}
@@ -105,7 +105,7 @@ func describeRule(r ruleset.Rule) string {
 	for _, term := range r.Terms {
 		switch term := term.(type) {
 		case *ruleset.InSet:
-			parts = append(parts, fmt.Sprint("InSet ", term.Not, term.Fields, describeRef(term.Set)))
+			parts = append(parts, fmt.Sprintf("InSet %t %d%s", term.Not, term.Fields, describeRef(term.Set)))
 		case ruleset.AddrIn:
 			parts = append(parts, fmt.Sprintf("AddrIn{%v %d %t}", term.Prefix(), term.Side, term.Not))
 		default:
@@ -120,11 +120,11 @@ func describe(tables []*ruleset.Table) map[string]string {
 	all := map[string]string{}
 	for _, table := range tables {
 		for name, c := range table.Chains.All() {
-			text := fmt.Sprint(table.Dormant, c.Base, c.Handles)
+			lines := []string{fmt.Sprint(table.Dormant, c.Base, c.Handles)}
 			for _, r := range c.Rules {
-				text += fmt.Sprintf("\n%x %s", r.Sum, describeRule(r))
+				lines = append(lines, fmt.Sprintf("%x %s", r.Sum, describeRule(r)))
 			}
-			all[fmt.Sprint(table.ID, " chain ", name)] = text
+			all[fmt.Sprint(table.ID, " chain ", name)] = strings.Join(lines, "\n")
 		}
 		for name, s := range table.Sets.All() {
 			all[fmt.Sprint(table.ID, " set ", name)] = describeSet(s)
@@ -177,19 +177,17 @@ func randomCommand(r *rand.Rand, handles func(chain string) []uint64) string {
 		"delete element " + table + "m { " + addr() + " . tcp . 80 }",
 		"flush map " + table + "m",
 		"flush chain " + table + chain + "; delete chain " + table + chain + "; add chain " + table + chain,
-		"add chain " + table + "old; rename chain " + table + "old new",
+		"add chain " + table + "old",
+		"rename chain " + table + "old new",
 		"delete chain " + table + "new",
-	}[r.IntN(15)]
+	}[r.IntN(16)]
 }
 
 func TestEventsGiveWhatADumpGives(t *testing.T) {
 	seed := gen.Seed(t)
 	r := rand.New(rand.NewPCG(seed, 0))
-	skeleton := "flush ruleset; table ip kube-proxy { map m { type ipv4_addr . inet_proto . inet_service : verdict; }; "
-	for i := range 7 {
-		skeleton += fmt.Sprintf("chain c%d { }; ", i)
-	}
-	skeleton += "}"
+	skeleton := "flush ruleset; table ip kube-proxy { map m { type ipv4_addr . inet_proto . inet_service : verdict; }; " +
+		"chain c0 { }; chain c1 { }; chain c2 { }; chain c3 { }; chain c4 { }; chain c5 { }; chain c6 { }; }"
 	load(t, skeleton)
 	m := start(t, defaultQueue, nil)
 	handles := func(chain string) []uint64 { return m.Snapshot(inet.IPv4).Tables[0].Chains.Get(chain).Handles }

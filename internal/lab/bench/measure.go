@@ -87,10 +87,10 @@ func (r *run) measure(t lab.TB) result {
 
 func (r *run) measureIdle(t lab.TB, res *result) {
 	cpu, api := r.exporter.Usage(t).CPU, r.load(t)
-	time.Sleep(r.settings.idle)
-	res.idleCPU = (r.exporter.Usage(t).CPU - cpu).Seconds() / r.settings.idle.Seconds()
+	time.Sleep(r.idle)
+	res.idleCPU = (r.exporter.Usage(t).CPU - cpu).Seconds() / r.idle.Seconds()
 	for i, now := range r.load(t) {
-		res.idle[i] = now.since(api[i], r.settings.idle.Minutes())
+		res.idle[i] = now.since(api[i], r.idle.Minutes())
 	}
 }
 
