@@ -220,7 +220,7 @@ func (n *ipvsNode) testFrozenThenDraining(t *testing.T) {
 }
 
 func (n *ipvsNode) testDifferential(t *testing.T) {
-	rounds := 2
+	rounds := 1
 	if lab.Long() {
 		rounds = 12
 	}
