@@ -19,7 +19,10 @@ import (
 )
 
 const (
-	tick = time.Second
+	// stuckAfter is how long a report may go unrenewed, beyond stale-after.
+	stuckAfter = 10 * time.Second
+	// The readers keep the same beat, and take a moment.
+	afterReaders = time.Millisecond
 	// After a pass the loop rests, so that a burst of changes costs about one comparison.
 	minRest, maxRest = 50 * time.Millisecond, 500 * time.Millisecond
 	restFactor       = 10
@@ -57,7 +60,7 @@ func New(o monitor.Options) *Probe {
 // Report returns the latest report. One that has stopped being renewed says unknown.
 func (p *Probe) Report() *report.Report {
 	r := p.latest.Load()
-	if time.Since(r.At) <= r.StaleAfter+10*tick {
+	if time.Since(r.At) <= r.StaleAfter+stuckAfter {
 		return r
 	}
 	stuck := *r
@@ -70,12 +73,12 @@ func (p *Probe) Report() *report.Report {
 // Run compares until ctx ends.
 func (p *Probe) Run(ctx context.Context) {
 	defer p.confirms.Wait()
-	timer := time.NewTimer(tick)
+	timer := time.NewTimer(p.o.Beat)
 	defer timer.Stop()
 	for {
 		start := time.Now()
 		p.pass(ctx)
-		timer.Reset(tick)
+		timer.Reset(source.NextBeat(p.o.Beat) + afterReaders)
 		rested := time.Now().Add(min(max(restFactor*time.Since(start), minRest), maxRest))
 		select {
 		case <-ctx.Done():
@@ -123,12 +126,12 @@ func (p *Probe) pass(ctx context.Context) {
 	o.facts = service.Facts{Proxy: o.proxy.Proxy, Node: p.node, Addresses: p.host.addresses}
 
 	r := &report.Report{Node: p.o.NodeName, StaleAfter: o.staleAfter, KubeProxy: o.proxy}
+	before := p.latest.Load()
+	p.update(o)
 	for _, f := range p.families {
-		before := f.State
-		f.update(o, p.o.Kernel)
-		if f.State != before {
+		if from := before.Families[f.family].State; f.State != from {
 			f.Since = o.now
-			p.record(o.now, f, before)
+			p.record(o.now, f, from)
 		}
 		if f.wantsConfirming(o) {
 			p.confirms.Go(f.ask(ctx, p.o))
@@ -138,6 +141,19 @@ func (p *Probe) pass(ctx context.Context) {
 	p.decorate(r, o)
 	r.At, r.Transitions = time.Now(), p.transitions
 	p.latest.Store(r)
+}
+
+// update compares both families. The first comparisons, which do all the work, run side by side.
+func (p *Probe) update(o observation) {
+	var wg sync.WaitGroup
+	for _, f := range p.families {
+		if f.Provisional {
+			wg.Go(func() { f.update(o, p.o.Kernel) })
+		} else {
+			f.update(o, p.o.Kernel)
+		}
+	}
+	wg.Wait()
 }
 
 // observe takes in the API's changes, and returns what both families are judged by.

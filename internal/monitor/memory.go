@@ -2,16 +2,30 @@ package monitor
 
 import (
 	"os"
+	"runtime"
 	"runtime/debug"
+	"runtime/metrics"
 )
 
-// gcPercent trades a little CPU for memory. The heap is mostly long-lived rules
-// and the steady state makes little garbage, so Go's default would only double it.
-const gcPercent = 25
+const (
+	// gcHeadroom is about how much garbage may pile up. The heap is mostly
+	// long-lived rules, so Go's default of doubling it would only waste memory.
+	gcHeadroom = 20 << 20
+	// The lower bound keeps collections cheap in a very large cluster.
+	minGCPercent, maxGCPercent = 25, 100
+)
 
-// TuneMemory sets the garbage collector's target, unless GOGC does.
+// TuneMemory sets the garbage collector's target after each collection, unless GOGC does.
 func TuneMemory() {
 	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(gcPercent)
+		retune(struct{}{})
 	}
+}
+
+func retune(struct{}) {
+	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
+	metrics.Read(live)
+	debug.SetGCPercent(int(min(max(100*gcHeadroom/(live[0].Value.Uint64()+1), minGCPercent), maxGCPercent)))
+	// The next collection finds this object unreachable. A smaller one could share its fate with a neighbour.
+	runtime.AddCleanup(new([32]byte), retune, struct{}{})
 }

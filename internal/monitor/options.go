@@ -24,6 +24,8 @@ type Options struct {
 	Ignored         []service.Name
 	Logger          *slog.Logger
 
+	// Beat is how often, when nothing changes, the readers prove that they are current and ages are renewed.
+	Beat time.Duration
 	// Wake rings when a source has something new.
 	Wake      Bell
 	Kernel    []Reader

@@ -20,7 +20,8 @@ import (
 const (
 	// A poller's gap grows with its tables, and its reads fail by deadlines of their own.
 	pollerGap = 10 * time.Minute
-	mirrorGap = 5 * time.Second
+	mirrorGap = 2 * maxBeat
+	maxBeat   = 3 * time.Second
 )
 
 // Sources is the readers of a live node.
@@ -32,13 +33,17 @@ type Sources struct {
 // NewSources sets the readers up, without starting them. flows is asked for a judge before each conntrack pass.
 func NewSources(c *config.Config, logger *slog.Logger, flows func() conntrack.Judge) (*Sources, error) {
 	wake := NewBell()
-	mirror, xtables, virtual := nft.New(logger, wake.Ring), legacy.New(c.LockDir, wake.Ring), ipvs.New(wake.Ring)
+	beat := time.Second
+	if c.Check == nil {
+		beat = min(max(c.StaleAfter/20, beat), maxBeat).Truncate(time.Second)
+	}
+	mirror, xtables, virtual := nft.New(beat, logger, wake.Ring), legacy.New(beat, c.LockDir, wake.Ring), ipvs.New(beat, wake.Ring)
 	proxy := kubeproxy.New(c.KubeProxyURL, min(max(c.StaleAfter/4, 500*time.Millisecond), 10*time.Second), logger, wake.Ring)
 	s := &Sources{
 		runs: []func(context.Context){mirror.Run, xtables.Run, virtual.Run, proxy.Run},
 		Options: Options{
 			NodeName: c.NodeName, StaleAfter: c.StaleAfter, StaleAfterFixed: c.StaleAfterSet, Ignored: c.IgnoreServices,
-			Logger: logger, Wake: wake, KubeProxy: proxy.Reading,
+			Logger: logger, Wake: wake, Beat: beat, KubeProxy: proxy.Reading,
 			Kernel: []Reader{
 				{source.NFTables, []ruleset.Backend{ruleset.BackendNFTables, ruleset.BackendIPTNFT}, mirror.Snapshot, mirrorGap},
 				{source.Legacy, []ruleset.Backend{ruleset.BackendLegacy}, xtables.Snapshot, pollerGap},

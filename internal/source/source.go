@@ -106,5 +106,11 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
+// NextBeat returns the wait until the clock next shows a whole multiple of
+// period. Pollers that keep this beat share one wake-up, which at rest costs more than their work.
+func NextBeat(period time.Duration) time.Duration {
+	return period - time.Duration(time.Now().UnixNano())%period
+}
+
 // Jitter returns a random duration between d and 1.5 times d.
 func Jitter(d time.Duration) time.Duration { return d + rand.N(d/2+1) }

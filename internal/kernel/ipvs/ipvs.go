@@ -20,14 +20,12 @@ import (
 	"proxyhealth_exporter/internal/source"
 )
 
-const (
-	minInterval = time.Second
-	// idleFactor spaces polls by their CPU time.
-	idleFactor = 40
-)
+// idleFactor spaces polls by their CPU time.
+const idleFactor = 40
 
 // Poller keeps a snapshot of IPVS current.
 type Poller struct {
+	beat   time.Duration
 	notify func()
 	latest source.Latest[ruleset.Snapshot]
 
@@ -37,8 +35,9 @@ type Poller struct {
 	listed   []ipvs.Service
 }
 
-// New returns a Poller that calls notify, which must not block, when its tables or its error change.
-func New(notify func()) *Poller { return &Poller{notify: notify} }
+// New returns a Poller that polls at each beat at most, and calls notify, which
+// must not block, when its tables or its error change.
+func New(beat time.Duration, notify func()) *Poller { return &Poller{beat: beat, notify: notify} }
 
 // Snapshot returns the latest poll, which is one for both families.
 func (p *Poller) Snapshot(inet.Family) ruleset.Snapshot { return p.latest.Load() }
@@ -58,7 +57,7 @@ func (p *Poller) Run(ctx context.Context) {
 		if p.snapshot.Changed != before.Changed || p.snapshot.Status.Up() != before.Status.Up() || !before.Status.Tried {
 			p.notify()
 		}
-		if !source.Sleep(ctx, max(minInterval, idleFactor*cost)) {
+		if !source.Sleep(ctx, max(source.NextBeat(p.beat), idleFactor*cost)) {
 			return
 		}
 	}

@@ -24,22 +24,28 @@ const (
 	// idleFactor spaces checksums by their CPU time, so that each family takes about 1% of a core.
 	idleFactor = 90
 	// busyFactor spaces listings by their duration.
-	busyFactor = 12
-	// A large table's blob waits for any listing to end, so that the two never add up in memory.
+	busyFactor = 30
+	// usualGap caps both, so that a change shows within 20 s, unless reading would then take more than 1/minFactor of the time.
+	usualGap  = 16 * time.Second
+	minFactor = 10
 	largeBlob = 4 << 20
 )
 
 // Poller keeps a snapshot of each family's nat and filter tables current.
 type Poller struct {
 	lister *lister
+	// large is held while a large table is read, so that the families' buffers never add up.
+	large  sync.Mutex
+	beat   time.Duration
 	notify func()
 	latest inet.PerFamily[source.Latest[ruleset.Snapshot]]
 }
 
 // New returns a Poller that keeps its private xtables lock in lockDir, and calls
-// notify, which must not block, when its tables or its error change.
-func New(lockDir string, notify func()) *Poller {
-	return &Poller{lister: newLister(lockDir), notify: notify}
+// notify, which must not block, when its tables or its error change. While a family
+// has no tables, it looks for them only at each beat.
+func New(beat time.Duration, lockDir string, notify func()) *Poller {
+	return &Poller{beat: beat, lister: newLister(lockDir), notify: notify}
 }
 
 // Snapshot returns a family's tables.
@@ -51,8 +57,8 @@ func (p *Poller) Run(ctx context.Context) {
 	var wg sync.WaitGroup
 	for _, f := range inet.Families() {
 		wg.Go(func() {
-			r := reader{family: f, abi: abiOf(f), lister: p.lister, tables: map[string]known{}}
-			for ok := true; ok; ok = source.Sleep(ctx, tick) {
+			r := reader{family: f, abi: abiOf(f), lister: p.lister, large: &p.large, tables: map[string]known{}}
+			for ok := true; ok; ok = source.Sleep(ctx, source.NextBeat(r.period(p.beat))) {
 				before := r.snapshot
 				r.poll(ctx)
 				p.latest[f].Store(r.snapshot)
@@ -70,6 +76,7 @@ type reader struct {
 	family   inet.Family
 	abi      abi
 	lister   *lister
+	large    *sync.Mutex
 	tables   map[string]known
 	snapshot ruleset.Snapshot
 	// dropped is the drop rule's counter at the last poll.
@@ -85,6 +92,13 @@ type known struct {
 	table  *ruleset.Table
 }
 
+func (r *reader) period(beat time.Duration) time.Duration {
+	if len(r.tables) == 0 && r.snapshot.Status.Err == nil || r.snapshot.Status.Absent() {
+		return beat
+	}
+	return tick
+}
+
 func (r *reader) poll(ctx context.Context) {
 	start := time.Now()
 	if start.Before(r.rested) || start.Before(r.due) && !r.resized() {
@@ -93,11 +107,15 @@ func (r *reader) poll(ctx context.Context) {
 	var c costs
 	err := r.read(ctx, &c)
 	r.snapshot.Status = r.snapshot.Status.Record(start, err)
-	r.due, r.rested = start.Add(idleFactor*c.digests), start.Add(busyFactor*c.listings)
+	r.due, r.rested = start.Add(gap(c.digests, idleFactor)), start.Add(gap(c.listings, busyFactor))
 	if err != nil {
 		// A hung child has cost only time, and recovery should be seen soon.
-		r.due, r.rested = time.Time{}, start.Add(max(busyFactor*c.digests, min(busyFactor*c.listings, 2*time.Since(start))))
+		r.due, r.rested = time.Time{}, start.Add(max(minFactor*c.digests, min(minFactor*c.listings, 2*time.Since(start))))
 	}
+}
+
+func gap(cost, factor time.Duration) time.Duration {
+	return max(min(factor*cost, usualGap), minFactor*cost)
 }
 
 type costs struct{ digests, listings time.Duration }
@@ -126,16 +144,12 @@ func (r *reader) read(ctx context.Context, c *costs) error {
 	var tables []*ruleset.Table
 	var dropped ruleset.Count
 	for _, name := range names {
-		d, err := r.digest(ctx, name, c)
-		if err == nil {
-			dropped, d.dropped = dropped.Plus(d.dropped), ruleset.Count{}
-			next[name], err = r.refresh(ctx, name, d, c)
-		}
+		k, count, err := r.readTable(ctx, name, c)
 		if err != nil {
 			return fmt.Errorf("read table %s with %s: %w", name, r.abi.program, err)
 		}
-		if t := next[name].table; t != nil {
-			tables = append(tables, t)
+		if next[name], dropped = k, dropped.Plus(count); k.table != nil {
+			tables = append(tables, k.table)
 		}
 	}
 
@@ -151,19 +165,29 @@ func (r *reader) read(ctx context.Context, c *costs) error {
 	return err
 }
 
-func (r *reader) digest(ctx context.Context, name string, c *costs) (d digest, err error) {
+// readTable returns a table as it is now, and the counter of its drop rule.
+func (r *reader) readTable(ctx context.Context, name string, c *costs) (k known, dropped ruleset.Count, err error) {
 	size, err := r.abi.extent(name)
 	if err != nil {
-		return d, err
+		return k, dropped, err
 	}
-	if size.bytes > largeBlob {
-		if err := r.lister.acquire(ctx); err != nil {
-			return d, err
-		}
-		defer r.lister.release()
+	// At the first read the heap is still small, and the verdict is waiting.
+	if size.bytes > largeBlob && !r.snapshot.Changed.IsZero() {
+		r.large.Lock()
+		defer r.large.Unlock()
+		defer func(before time.Duration) {
+			if c.listings > before {
+				debug.FreeOSMemory() // or the listing's buffers would stay resident under the next blob
+			}
+		}(c.listings)
 	}
-	c.digests += source.CPUTime(func() { d, err = r.abi.digest(name) })
-	return d, err
+	var d digest
+	if c.digests += source.CPUTime(func() { d, err = r.abi.digest(name) }); err != nil {
+		return k, dropped, err
+	}
+	dropped, d.dropped = d.dropped, ruleset.Count{}
+	k, err = r.refresh(ctx, name, d, c)
+	return k, dropped, err
 }
 
 func (r *reader) refresh(ctx context.Context, name string, d digest, c *costs) (known, error) {
@@ -179,10 +203,6 @@ func (r *reader) refresh(ctx context.Context, name string, d digest, c *costs) (
 		return old, err
 	}
 	start := time.Now()
-	if d.bytes > largeBlob {
-		// The listing's buffers would otherwise stay resident under the next blob.
-		defer debug.FreeOSMemory()
-	}
 	defer func() { c.listings += time.Since(start) }()
 	lines, err := r.lister.list(ctx, r.abi, name, d.bytes)
 	if err != nil {

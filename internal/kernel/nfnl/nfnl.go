@@ -68,6 +68,10 @@ func Dial(ctx context.Context) (*Conn, error) {
 	return &Conn{nl: nl, raw: raw, buffer: make([]byte, bufferSize), stop: context.AfterFunc(ctx, func() { _ = nl.Close() })}, nil
 }
 
+// ExpectShortAnswers halves the cost of each small dump: the kernel allocates
+// every datagram at the size of the reader's buffer. Call it before the first request.
+func (c *Conn) ExpectShortAnswers() { c.buffer = c.buffer[:min(os.Getpagesize(), len(c.buffer))] }
+
 // Close releases the socket.
 func (c *Conn) Close() {
 	if c.stop() {

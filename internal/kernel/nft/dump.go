@@ -6,9 +6,11 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/cow"
+	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/source"
@@ -120,27 +122,52 @@ func (c *connection) catchUp() (time.Time, error) {
 	return time.Time{}, errTooBusy
 }
 
+// lane is the sockets that read one family's tables. A rule's anonymous sets are
+// read while its chain is, so each use takes the socket that the other leaves.
+type lane struct {
+	// short is for the many chains of single Services, and long for the few others.
+	short, long *nfnl.Conn
+}
+
+// readRound reads the families side by side. Their tables share nothing.
 func (c *connection) readRound() error {
 	defer c.seal()
 	end := time.Now().Add(roundLength)
-	for _, t := range c.tables {
-		for o := range t.unread {
-			read := c.readChain
-			if o.isSet {
-				read = c.readSet
+	var g errgroup.Group
+	for _, f := range inet.Families() {
+		g.Go(func() error {
+			for id, t := range c.tables {
+				if id.Family != f {
+					continue
+				}
+				if err := c.lanes[f].read(t, end); err != nil {
+					return err
+				}
 			}
-			delete(t.unread, o)
-			t.unsettled[o] = true
-			// What has just been deleted is absent; its event follows.
-			if err := read(t, o.name); err != nil && !errors.Is(err, unix.ENOENT) {
-				return fmt.Errorf("read %q in nf_tables table %q: %w", o.name, t.id.Name, err)
-			}
-			if time.Now().After(end) {
-				return nil
-			}
-		}
-		t.unread = maybeShrink(t.unread)
+			return nil
+		})
 	}
+	return g.Wait()
+}
+
+// read reads what is unread in a table, until a time.
+func (l lane) read(t *table, end time.Time) error {
+	for o := range t.unread {
+		read := l.readChain
+		if o.isSet {
+			read = l.readSet
+		}
+		delete(t.unread, o)
+		t.unsettled[o] = true
+		// What has just been deleted is absent; its event follows.
+		if err := read(t, o.name); err != nil && !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("read %q in nf_tables table %q: %w", o.name, t.id.Name, err)
+		}
+		if time.Now().After(end) {
+			return nil
+		}
+	}
+	t.unread = maybeShrink(t.unread)
 	return nil
 }
 
@@ -160,35 +187,39 @@ func dumpRules(conn *nfnl.Conn, id ruleset.TableID, chain string, fn func(ruleMe
 	})
 }
 
-func (c *connection) readChain(t *table, name string) error {
+func (l lane) readChain(t *table, name string) error {
 	chain := t.chains.Get(name)
 	if chain == nil {
 		return nil
 	}
 	d := t.draft(chain)
 	d.rules, d.handles, d.private = nil, nil, false
+	conn, setConn := l.long, l.short
+	if t.id.Role(name) == ruleset.PerService {
+		conn, setConn = setConn, conn
+	}
 	var setErr error
 	sets := func(name string) (*ruleset.Set, bool) {
 		if s := t.sets.Get(name); s != nil || !strings.HasPrefix(name, "__") || setErr != nil {
 			return s, false
 		}
 		s := &ruleset.Set{Interval: t.intervals[name]}
-		setErr = c.dumpElements(t.id, name, func(attrs nfnl.Attrs) {
+		setErr = dumpElements(setConn, t.id, name, func(attrs nfnl.Attrs) {
 			for e := range decodeElements(attrs) {
 				s.List = append(s.List, e)
 			}
 		})
 		return sealAnonymous(s), true
 	}
-	if err := dumpRules(c.queries, t.id, name, func(m ruleMessage) { t.appendRule(d, m, sets) }); err != nil {
+	if err := dumpRules(conn, t.id, name, func(m ruleMessage) { t.appendRule(d, m, sets) }); err != nil {
 		return err
 	}
 	return setErr
 }
 
-func (c *connection) dumpElements(id ruleset.TableID, set string, fn func(nfnl.Attrs)) error {
+func dumpElements(conn *nfnl.Conn, id ruleset.TableID, set string, fn func(nfnl.Attrs)) error {
 	filter := nfnl.Attrs{}.AppendString(unix.NFTA_SET_ELEM_LIST_TABLE, id.Name).AppendString(unix.NFTA_SET_ELEM_LIST_SET, set)
-	return c.setQueries.Dump(request(unix.NFT_MSG_GETSETELEM, protoOfTable(id), filter), func(m nfnl.Message) error {
+	return conn.Dump(request(unix.NFT_MSG_GETSETELEM, protoOfTable(id), filter), func(m nfnl.Message) error {
 		fn(m.Attrs)
 		return nil
 	})
@@ -196,7 +227,7 @@ func (c *connection) dumpElements(id ruleset.TableID, set string, fn func(nfnl.A
 
 // readSet reads a named set until two reads agree on its size. A hash set goes on
 // growing in the background after a commit, and a dump then skips or repeats elements.
-func (c *connection) readSet(t *table, name string) error {
+func (l lane) readSet(t *table, name string) error {
 	if !t.mirrorsSet(name) {
 		return nil
 	}
@@ -212,10 +243,10 @@ func (c *connection) readSet(t *table, name string) error {
 				t.putElements(b, attrs, true)
 			}
 		}
-		if err := c.dumpElements(t.id, name, count(&first)); err != nil {
+		if err := dumpElements(l.long, t.id, name, count(&first)); err != nil {
 			return err
 		}
-		if err := c.dumpElements(t.id, name, count(&second)); err != nil {
+		if err := dumpElements(l.long, t.id, name, count(&second)); err != nil {
 			return err
 		}
 		if first == b.Len() && second == b.Len() {

@@ -23,12 +23,11 @@ import (
 const (
 	// defaultQueue holds several partial syncs of 5,000 Services in iptables mode.
 	defaultQueue = 16 << 20
-	// checkEvery is how often an idle mirror proves that it is current.
-	checkEvery = time.Second
 	// restFactor keeps dumps to a fifth of the time at most.
-	restFactor = 4
-	minRest    = 100 * time.Millisecond
-	retryEvery = 2 * time.Second
+	restFactor    = 4
+	maxRereadRest = 500 * time.Millisecond
+	minRest       = 100 * time.Millisecond
+	retryEvery    = 2 * time.Second
 	// Asking a kernel that lacks nf_tables makes it run modprobe, so ask rarely.
 	absentRetryEvery = time.Minute
 )
@@ -38,6 +37,7 @@ type Mirror struct {
 	logger *slog.Logger
 	notify func()
 	queue  int
+	beat   time.Duration
 	latest source.Latest[ruleset.Snapshot]
 
 	// These belong to Run.
@@ -47,9 +47,10 @@ type Mirror struct {
 	dumpCost time.Duration
 }
 
-// New returns a Mirror that calls notify, which must not block, when its tables or its error change.
-func New(logger *slog.Logger, notify func()) *Mirror {
-	return &Mirror{logger: logger, notify: notify, queue: defaultQueue}
+// New returns a Mirror that calls notify, which must not block, when its tables
+// or its error change. While idle it proves at each beat that it is current.
+func New(beat time.Duration, logger *slog.Logger, notify func()) *Mirror {
+	return &Mirror{beat: beat, logger: logger, notify: notify, queue: defaultQueue}
 }
 
 // Snapshot returns the latest whole generation, which is one for both families.
@@ -114,7 +115,7 @@ func (m *Mirror) follow(ctx context.Context) error {
 	m.snapshot.Status = m.snapshot.Status.Record(start, nil)
 	for {
 		m.publish(c, at)
-		if err := c.await(); err != nil {
+		if err := c.await(source.NextBeat(m.beat)); err != nil {
 			return err
 		}
 		began := time.Now()
@@ -123,7 +124,7 @@ func (m *Mirror) follow(ctx context.Context) error {
 			return err
 		}
 		// Another program may keep inserting into a long chain.
-		if rereading && !source.Sleep(ctx, min(restFactor*time.Since(began), checkEvery/2)) {
+		if rereading && !source.Sleep(ctx, min(restFactor*time.Since(began), maxRereadRest)) {
 			return ctx.Err()
 		}
 	}
@@ -146,8 +147,16 @@ func (m *Mirror) publish(c *connection, at time.Time) {
 // connection is the sockets and the copy that they keep up.
 type connection struct {
 	state
-	// setQueries serves anonymous sets while queries is in the middle of their rule's chain.
-	events, queries, setQueries *nfnl.Conn
+	events, queries *nfnl.Conn
+	lanes           inet.PerFamily[lane]
+}
+
+func (c *connection) sockets() []**nfnl.Conn {
+	all := []**nfnl.Conn{&c.events, &c.queries}
+	for f := range c.lanes {
+		all = append(all, &c.lanes[f].short, &c.lanes[f].long)
+	}
+	return all
 }
 
 func connect(ctx context.Context, tally *tally, previous []*ruleset.Table, queue int) (_ *connection, err error) {
@@ -157,10 +166,13 @@ func connect(ctx context.Context, tally *tally, previous []*ruleset.Table, queue
 			c.close()
 		}
 	}()
-	for _, conn := range []**nfnl.Conn{&c.events, &c.queries, &c.setQueries} {
+	for _, conn := range c.sockets() {
 		if *conn, err = nfnl.Dial(ctx); err != nil {
 			return nil, err
 		}
+	}
+	for _, l := range c.lanes {
+		l.short.ExpectShortAnswers()
 	}
 	if _, err = c.kernelGeneration(); err != nil {
 		return nil, err
@@ -180,9 +192,9 @@ func connect(ctx context.Context, tally *tally, previous []*ruleset.Table, queue
 }
 
 func (c *connection) close() {
-	for _, conn := range []*nfnl.Conn{c.events, c.queries, c.setQueries} {
-		if conn != nil {
-			conn.Close()
+	for _, conn := range c.sockets() {
+		if *conn != nil {
+			(*conn).Close()
 		}
 	}
 }
@@ -213,8 +225,8 @@ func (c *connection) receive(deadline time.Time) (bool, error) {
 }
 
 // await returns when a commit has come in, or it is time to check that none was missed.
-func (c *connection) await() error {
-	next, deadline := c.generation+1, time.Now().Add(checkEvery)
+func (c *connection) await(limit time.Duration) error {
+	next, deadline := c.generation+1, time.Now().Add(limit)
 	for !c.reached(next) {
 		got, err := c.receive(deadline)
 		if !got {

@@ -45,7 +45,7 @@ func load(t testing.TB, script string) { t.Helper(); must(t, script, "nft", "-f"
 // start runs a mirror, and calls each for every snapshot that it publishes.
 func start(t *testing.T, queue int, each func(ruleset.Snapshot)) *Mirror {
 	var m *Mirror
-	m = New(slog.New(slog.DiscardHandler), func() {
+	m = New(time.Second, slog.New(slog.DiscardHandler), func() {
 		if each != nil {
 			each(m.Snapshot(inet.IPv4))
 		}

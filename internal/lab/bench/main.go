@@ -56,6 +56,7 @@ func main() {
 					r := run{settings: s, workload: w, audit: audit, backend: lab.Backend(backend)}
 					r.node = c.AddNode(t, fmt.Sprintf("%s-%d", backend, n))
 					results = append(results, r.measure(t))
+					printTable(os.Stderr, n, results[len(results)-1:])
 				})
 				if code != 0 {
 					t.Errorf("%s at %d Services failed", backend, n)

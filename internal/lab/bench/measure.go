@@ -58,7 +58,7 @@ func (r *run) measure(t lab.TB) result {
 	r.awaitProxy(t)
 	res.atStart[1] = r.load(t)[1]
 	res.dump = median(3, func() { r.dump(t) })
-	before := r.syncsDuring(t, func() { r.workload.churn(t, r.settings.churn) })
+	before := r.spell(t)
 
 	start := time.Now()
 	r.exporter = r.node.StartExporter(t, lab.ExporterOptions{StaleAfter: -1})
@@ -80,8 +80,7 @@ func (r *run) measure(t lab.TB) result {
 	r.exporter.Stop(t)
 
 	// Syncs without the exporter are timed before and after, so that drift in the machine cancels.
-	after := r.syncsDuring(t, func() { r.workload.churn(t, r.settings.churn) })
-	res.syncWithout = (before + after) / 2
+	res.syncWithout = (before + r.spell(t)) / 2
 	return res
 }
 
@@ -96,7 +95,7 @@ func (r *run) measureIdle(t lab.TB, res *result) {
 
 func (r *run) measureChurn(t lab.TB, res *result) {
 	start, cpu, proxyCPU, api, changes := time.Now(), r.exporter.Usage(t).CPU, r.proxy.Usage(t).CPU, r.load(t), r.changes
-	res.syncWith = r.syncsDuring(t, func() { r.workload.churn(t, 2*r.settings.churn) })
+	res.syncWith = r.spell(t)
 	took := time.Since(start).Seconds()
 	res.churnCPU, res.proxyChurnCPU = (r.exporter.Usage(t).CPU-cpu).Seconds()/took, (r.proxy.Usage(t).CPU-proxyCPU).Seconds()/took
 	for i, now := range r.load(t) {
@@ -160,11 +159,11 @@ func (r *run) awaitProxy(t lab.TB) {
 	})
 }
 
-// syncsDuring returns the mean duration of the syncs that work brings about.
-func (r *run) syncsDuring(t lab.TB, work func()) time.Duration {
+// spell makes one change a second for a while, and returns the mean duration of kube-proxy's syncs.
+func (r *run) spell(t lab.TB) time.Duration {
 	const name = "kubeproxy_sync_proxy_rules_duration_seconds"
 	before := r.proxy.Metrics(t)
-	work()
+	r.workload.churn(t, r.settings.churn)
 	r.awaitProxy(t)
 	after := r.proxy.Metrics(t)
 	return time.Duration(float64(time.Second) * (after.Sum(name+"_sum") - before.Sum(name+"_sum")) / (after.Sum(name+"_count") - before.Sum(name+"_count")))
