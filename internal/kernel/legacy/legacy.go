@@ -114,8 +114,8 @@ func (r *reader) poll(ctx context.Context) {
 	}
 }
 
-func gap(cost, factor time.Duration) time.Duration {
-	return max(min(factor*cost, usualGap), minFactor*cost)
+func gap(cost time.Duration, factor int) time.Duration {
+	return max(min(time.Duration(factor)*cost, usualGap), minFactor*cost)
 }
 
 type costs struct{ digests, listings time.Duration }
