@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -37,6 +38,14 @@ func vmClockJumps(t *testing.T, c *lab.Cluster) {
 	for _, d := range []time.Duration{time.Hour, -2 * time.Hour, time.Hour} {
 		jump(d)
 		e.Hold(t, 3*time.Second, lab.Healthy, lab.Healthy)
+		before := e.Health(t).Family(inet.IPv6).LagSeconds
+		// The lag advances in steps of a few seconds.
+		e.Eventually(t, func() error {
+			if e.Health(t).Family(inet.IPv6).LagSeconds == before {
+				return fmt.Errorf("after a jump of %v the lag stands at %v s", d, before)
+			}
+			return nil
+		})
 		now := e.Health(t).Family(inet.IPv6).LagSeconds
 		if now <= lag || now > lag+60 {
 			t.Errorf("after a jump of %v the lag went from %v s to %v s", d, lag, now)
