@@ -27,6 +27,15 @@ type observation struct {
 	api        cluster.View
 }
 
+// stage is how far a family's start-up has come. It only rises.
+type stage uint8
+
+const (
+	untraced stage = iota
+	traced
+	comparedWithAPI
+)
+
 // family is one family's comparison and state.
 type family struct {
 	report.Family
@@ -35,6 +44,7 @@ type family struct {
 	comparison *compare.Family
 	confirmation
 	signals signals
+	stage   stage
 	// blind is set when the last pass could not see the kernel or the API.
 	blind bool
 	// failing holds the kernel sources whose failure has been logged.
@@ -50,7 +60,7 @@ func newFamily(f inet.Family, o monitor.Options, now time.Time) *family {
 	return &family{
 		Family: report.Family{Summary: compare.Summary{Backend: ruleset.BackendNone}, Verdict: starting("starting"), Since: now},
 		family: f, logger: o.Logger, comparison: compare.New(f, o.Ignored, programmed), failing: map[source.Name]bool{},
-		confirmation: confirmation{results: make(chan error, 1)},
+		confirmation: confirmation{results: make(chan error, 1)}, stage: untraced,
 	}
 }
 
@@ -134,6 +144,9 @@ func (f *family) update(o observation, readers []monitor.Reader) {
 		Now: o.now, Tables: r.tables, Changed: r.changed, Facts: o.facts, View: o.view,
 		Blind: f.blind, StaleAfter: o.staleAfter,
 	})
+	if f.stage = max(f.stage, traced); o.view == compare.Listed {
+		f.stage = comparedWithAPI
+	}
 	f.AsOf, f.Written = r.oldest, nil
 	if asOf, ok := r.asOf[f.Backend]; ok {
 		f.AsOf = asOf

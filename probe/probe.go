@@ -76,10 +76,14 @@ func (p *Probe) Run(ctx context.Context) {
 	timer := time.NewTimer(p.o.Beat)
 	defer timer.Stop()
 	for {
-		start := time.Now()
+		start, stages := time.Now(), p.stages()
 		p.pass(ctx)
 		timer.Reset(source.NextBeat(p.o.Beat) + afterReaders)
-		rested := time.Now().Add(min(max(restFactor*time.Since(start), minRest), maxRest))
+		rested := time.Now()
+		// A first comparison says nothing of the next one's cost, and the first verdict may be waiting.
+		if p.stages() == stages {
+			rested = rested.Add(min(max(restFactor*time.Since(start), minRest), maxRest))
+		}
 		select {
 		case <-ctx.Done():
 			return
@@ -90,6 +94,13 @@ func (p *Probe) Run(ctx context.Context) {
 			}
 		}
 	}
+}
+
+func (p *Probe) stages() (stages inet.PerFamily[stage]) {
+	for _, f := range p.families {
+		stages[f.family] = f.stage
+	}
+	return stages
 }
 
 // hostFacts is what is known of the node's own network.

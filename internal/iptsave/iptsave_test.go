@@ -13,6 +13,7 @@ import (
 )
 
 func TestRules(t *testing.T) {
+	parser := ruleParser{chain: func(name string) string { return map[string]string{"X": "X"}[name] }}
 	dnat := func(s string) ruleset.Action { return ruleset.DNAT(netip.MustParseAddrPort(s)) }
 	tcp, port80 := ruleset.ProtocolIs{Protocol: inet.TCP}, ruleset.PortIn{From: 80, To: 80}
 	cases := map[string]ruleset.Rule{
@@ -30,7 +31,7 @@ func TestRules(t *testing.T) {
 		`-p tcp -m tcp --tcp-flags SYN SYN -j NFQUEUE --queue-num 100`: {Terms: []ruleset.Term{tcp, ruleset.Opaque{What: "match tcp"}}, Action: ruleset.Opaque{What: "target NFQUEUE"}},
 	}
 	for text, want := range cases {
-		got, err := parseRule(text, 0, func(name string) string { return map[string]string{"X": "X"}[name] }, &ruleset.Pool{})
+		got, err := parser.parse(text, 0)
 		if err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s\n got %+v, %v\nwant %+v", text, got, err, want)
 		}

@@ -14,22 +14,26 @@ import (
 	"proxyhealth_exporter/internal/ruleset"
 )
 
-// ruleParser builds one rule. Every string that it keeps is a copy, so that
-// a rule does not hold on to the whole dump.
+// ruleParser builds one table's rules, one at a time. Every string that it keeps
+// is a copy, so that a rule does not hold on to the whole dump.
 type ruleParser struct {
-	rule    ruleset.Rule
-	comment string
 	// chain returns the lasting copy of a declared chain's name, or "".
 	chain func(string) string
+	pool  ruleset.Pool
+
+	// These are the current rule's, and their memory serves the next.
+	rule    ruleset.Rule
+	comment string
+	options []option
 }
 
-// parseRule reads what follows "-A CHAIN". Options that it doesn't know make the rule opaque.
-func parseRule(text string, sum uint64, chain func(string) string, pool *ruleset.Pool) (ruleset.Rule, error) {
-	options, err := splitOptions(text)
+// parse reads what follows "-A CHAIN". Options that it doesn't know make the rule opaque.
+func (p *ruleParser) parse(text string, sum uint64) (ruleset.Rule, error) {
+	options, err := splitOptions(p.options[:0], text)
 	if err != nil {
 		return ruleset.Rule{}, err
 	}
-	p := ruleParser{rule: ruleset.Rule{Sum: sum}, chain: chain}
+	p.rule, p.comment, p.options = ruleset.Rule{Sum: sum, Terms: p.rule.Terms[:0]}, "", options
 	for len(options) > 0 {
 		// Long options belong to the match or target before them.
 		head, n := options[0], 1
@@ -41,7 +45,7 @@ func parseRule(text string, sum uint64, chain func(string) string, pool *ruleset
 		}
 		options = options[n:]
 	}
-	return pool.Finish(p.rule, p.comment), nil
+	return p.pool.Finish(p.rule, p.comment), nil
 }
 
 func (p *ruleParser) add(t ruleset.Term) {
@@ -53,7 +57,7 @@ func (p *ruleParser) add(t ruleset.Term) {
 func (p *ruleParser) group(head option, rest []option) error {
 	switch head.flag {
 	case "-m":
-		p.match(head.arg(), rest)
+		p.match(head.arg, rest)
 		return nil
 	case "-j", "-g":
 		return p.target(head, rest)
@@ -70,30 +74,30 @@ func (p *ruleParser) group(head option, rest []option) error {
 		p.add(ruleset.Opaque{What: "option " + head.flag})
 	}
 	if len(rest) > 0 { // as in "-p tcp --dport 80"
-		p.match(head.arg(), rest)
+		p.match(head.arg, rest)
 	}
 	return nil
 }
 
 func (p *ruleParser) address(side ruleset.Side, o option) {
-	prefix, err := netip.ParsePrefix(o.arg())
-	if addr, addrErr := netip.ParseAddr(o.arg()); err != nil && addrErr == nil {
+	prefix, err := netip.ParsePrefix(o.arg)
+	if addr, addrErr := netip.ParseAddr(o.arg); err != nil && addrErr == nil {
 		prefix, err = addr.Prefix(addr.BitLen())
 	}
 	if err != nil {
-		p.add(ruleset.Opaque{What: "address " + o.arg()})
+		p.add(ruleset.Opaque{What: "address " + o.arg})
 		return
 	}
 	p.add(ruleset.NewAddrIn(prefix, side, o.not))
 }
 
 func (p *ruleParser) protocol(o option) {
-	protocol, ok := inet.ParseProtocol(o.arg())
-	if n, err := strconv.ParseUint(o.arg(), 10, 8); err == nil {
+	protocol, ok := inet.ParseProtocol(o.arg)
+	if n, err := strconv.ParseUint(o.arg, 10, 8); err == nil {
 		protocol, ok = inet.Protocol(n), true
 	}
 	switch {
-	case o.arg() == "all" || ok && protocol == 0:
+	case o.arg == "all" || ok && protocol == 0:
 	case ok:
 		p.add(ruleset.ProtocolIs{Protocol: protocol, Not: o.not})
 	case !o.not: // some protocol that no Service has
@@ -127,13 +131,13 @@ func (p *ruleParser) matchOption(o option) bool {
 	}
 	switch o.flag {
 	case "--comment":
-		p.comment = o.arg()
+		p.comment = o.arg
 	case "--nfacct-name":
-		p.add(ruleset.Account{Object: strings.Clone(o.arg())})
+		p.add(ruleset.Account{Object: strings.Clone(o.arg)})
 	case "--dport", "--dports":
 		return p.ports(o)
 	case "--src-range", "--dst-range":
-		first, last, _ := strings.Cut(o.arg(), "-")
+		first, last, _ := strings.Cut(o.arg, "-")
 		from, errFrom := netip.ParseAddr(first)
 		to, errTo := netip.ParseAddr(last)
 		if errFrom != nil || errTo != nil {
@@ -141,15 +145,15 @@ func (p *ruleParser) matchOption(o option) bool {
 		}
 		p.add(ruleset.AddrBetween{From: from, To: to, Side: side, Not: o.not})
 	case "--src-type", "--dst-type":
-		if o.arg() != "LOCAL" {
+		if o.arg != "LOCAL" {
 			return false
 		}
 		p.add(ruleset.AddrLocal{Side: side, Not: o.not})
 	case "--ctstate", "--state":
-		states := strings.Split(o.arg(), ",")
+		states := strings.Split(o.arg, ",")
 		p.add(ruleset.StateIn{New: slices.Contains(states, "NEW"), DNAT: slices.Contains(states, "DNAT"), Not: o.not})
 	case "--mark":
-		value, mask, ok := parseMark(o.arg())
+		value, mask, ok := parseMark(o.arg)
 		if !ok {
 			return false
 		}
@@ -162,7 +166,7 @@ func (p *ruleParser) matchOption(o option) bool {
 
 func (p *ruleParser) ports(o option) bool {
 	var ranges []ruleset.PortIn
-	for text := range strings.SplitSeq(o.arg(), ",") {
+	for text := range strings.SplitSeq(o.arg, ",") {
 		first, last, _ := strings.Cut(text, ":")
 		from, errFrom := strconv.ParseUint(first, 10, 16)
 		to, errTo := strconv.ParseUint(cmp.Or(last, first), 10, 16)
@@ -189,7 +193,7 @@ func parseMark(s string) (value, mask uint32, ok bool) {
 
 func (p *ruleParser) statistic(options []option) bool {
 	for _, o := range options {
-		n, err := strconv.ParseFloat(o.arg(), 64)
+		n, err := strconv.ParseFloat(o.arg, 64)
 		if err != nil || math.IsNaN(n) || o.flag != "--probability" && o.flag != "--every" {
 			continue
 		}
@@ -214,11 +218,11 @@ func (p *ruleParser) recent(options []option) bool {
 		case "--set", "--rcheck", "--update":
 			command = o.flag
 		case "--name":
-			if list = p.chain(o.arg()); list == "" {
-				list = strings.Clone(o.arg())
+			if list = p.chain(o.arg); list == "" {
+				list = strings.Clone(o.arg)
 			}
 		case "--seconds":
-			seconds, err = strconv.ParseUint(o.arg(), 10, 32)
+			seconds, err = strconv.ParseUint(o.arg, 10, 32)
 		case "--reap", "--rsource", "--mask":
 		default:
 			return false
@@ -239,10 +243,10 @@ func (p *ruleParser) recent(options []option) bool {
 }
 
 func (p *ruleParser) target(head option, options []option) error {
-	name := head.arg()
+	name := head.arg
 	arg := func(flag string) string {
 		if i := slices.IndexFunc(options, func(o option) bool { return o.flag == flag }); i >= 0 {
-			return options[i].arg()
+			return options[i].arg
 		}
 		return ""
 	}

@@ -30,6 +30,7 @@ type Listing struct {
 }
 
 type listedChain struct {
+	name   string // a copy that outlasts the text, once one is needed
 	policy string // empty unless built in
 	rules  []listedRule
 }
@@ -42,9 +43,12 @@ type listedRule struct {
 // maxRuleLength is far above any rule that iptables accepts.
 const maxRuleLength = 64 << 10
 
+// linesPerChain is about what kube-proxy's tables have.
+const linesPerChain = 4
+
 // ParseListing reads the output of "iptables -S".
 func ParseListing(lines []string) (*Listing, error) {
-	l := &Listing{}
+	l := &Listing{chains: make(map[string]*listedChain, len(lines)/linesPerChain)}
 	for i, line := range lines {
 		if err := l.add(line, i+1); err != nil {
 			return nil, err
@@ -78,10 +82,8 @@ func (l *Listing) add(line string, number int) error {
 }
 
 func cutWord(s string) (word, rest string) {
-	if end := strings.IndexAny(s, " \t"); end >= 0 {
-		return s[:end], strings.TrimLeft(s[end:], " \t")
-	}
-	return s, ""
+	end := wordEnd(s)
+	return s[:end], skipBlanks(s[end:])
 }
 
 func (l *Listing) statement(line string, number int) error {
@@ -136,20 +138,19 @@ func (l *Listing) Table(id ruleset.TableID, previous *ruleset.Table) (*ruleset.T
 	if previous == nil {
 		previous = &ruleset.Table{ID: id}
 	}
-	names := make(map[string]string)
-	lasting := func(name string) string {
-		if l.chains[name] == nil {
+	parser := ruleParser{chain: func(name string) string {
+		listed := l.chains[name]
+		if listed == nil {
 			return ""
 		}
-		if c := previous.Chains.Get(name); c != nil {
-			return c.Name
+		if listed.name == "" {
+			if c := previous.Chains.Get(name); c != nil {
+				return c.Name
+			}
+			listed.name = strings.Clone(name)
 		}
-		if names[name] == "" {
-			clone := strings.Clone(name)
-			names[clone] = clone
-		}
-		return names[name]
-	}
+		return listed.name
+	}}
 
 	chains, changed := previous.Chains.Edit(), false
 	for name := range previous.Chains.All() {
@@ -159,7 +160,6 @@ func (l *Listing) Table(id ruleset.TableID, previous *ruleset.Table) (*ruleset.T
 		}
 	}
 	var first *LineError
-	var pool ruleset.Pool
 	for name, listed := range l.chains {
 		if !id.Matters(name) {
 			continue
@@ -169,11 +169,11 @@ func (l *Listing) Table(id ruleset.TableID, previous *ruleset.Table) (*ruleset.T
 		if old != nil && listed.same(old, base) {
 			continue
 		}
-		rules, err := listed.decode(old, lasting, &pool)
+		rules, err := listed.decode(old, &parser)
 		if err != nil && (first == nil || err.Line < first.Line) {
 			first = err
 		}
-		c := &ruleset.Chain{Name: lasting(name), Base: base, Rules: rules}
+		c := &ruleset.Chain{Name: parser.chain(name), Base: base, Rules: rules}
 		chains.Set(c.Name, c)
 		changed = true
 	}
@@ -198,7 +198,7 @@ func (c *listedChain) same(old *ruleset.Chain, base *ruleset.Base) bool {
 	return true
 }
 
-func (c *listedChain) decode(old *ruleset.Chain, chain func(string) string, pool *ruleset.Pool) ([]ruleset.Rule, *LineError) {
+func (c *listedChain) decode(old *ruleset.Chain, parser *ruleParser) ([]ruleset.Rule, *LineError) {
 	known := map[uint64]*ruleset.Rule{}
 	if old != nil {
 		for i := range old.Rules {
@@ -213,7 +213,7 @@ func (c *listedChain) decode(old *ruleset.Chain, chain func(string) string, pool
 			continue
 		}
 		var err error
-		if rules[i], err = parseRule(r.text, sum, chain, pool); err != nil {
+		if rules[i], err = parser.parse(r.text, sum); err != nil {
 			return nil, &LineError{r.line, err}
 		}
 	}

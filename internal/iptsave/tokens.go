@@ -12,14 +12,26 @@ type token struct {
 	quoted bool
 }
 
+// skipBlanks and wordEnd run for every word of a dump, where strings' cutsets cost more than the search.
+func skipBlanks(s string) string {
+	for s != "" && (s[0] == ' ' || s[0] == '\t') {
+		s = s[1:]
+	}
+	return s
+}
+
+func wordEnd(s string) (end int) {
+	for end < len(s) && s[end] != ' ' && s[end] != '\t' {
+		end++
+	}
+	return end
+}
+
 // nextToken splits off one word. As in iptables' output, a quote counts only at a word's start.
 func nextToken(s string) (t token, rest string, err error) {
-	s = strings.TrimLeft(s, " \t")
+	s = skipBlanks(s)
 	if !strings.HasPrefix(s, `"`) {
-		end := strings.IndexAny(s, " \t")
-		if end < 0 {
-			end = len(s)
-		}
+		end := wordEnd(s)
 		return token{text: s[:end]}, s[end:], nil
 	}
 	for i := 1; i < len(s); i++ {
@@ -61,18 +73,10 @@ func continues(line string) bool {
 	}
 }
 
-// option is a flag with its arguments, such as "! --dport 80".
+// option is a flag with its first argument, such as "! --dport 80". No option that is understood has a second.
 type option struct {
-	flag string
-	args []string
-	not  bool
-}
-
-func (o option) arg() string {
-	if len(o.args) == 0 {
-		return ""
-	}
-	return o.args[0]
+	flag, arg   string
+	hasArg, not bool
 }
 
 // takesText lists the flags whose argument is free text, which may look like a flag.
@@ -84,25 +88,25 @@ func takesText(flag string) bool {
 	return false
 }
 
-func splitOptions(s string) ([]option, error) {
-	options := make([]option, 0, 12)
+// splitOptions appends a rule's options to a buffer.
+func splitOptions(options []option, s string) ([]option, error) {
 	not := false
-	for strings.TrimLeft(s, " \t") != "" {
+	for s = skipBlanks(s); s != ""; s = skipBlanks(s) {
 		t, rest, err := nextToken(s)
 		if err != nil {
 			return nil, err
 		}
 		s = rest
 		last := len(options) - 1
-		switch text := t.quoted || last >= 0 && options[last].args == nil && takesText(options[last].flag); {
+		switch text := t.quoted || last >= 0 && !options[last].hasArg && takesText(options[last].flag); {
 		case !text && t.text == "!":
 			not = true
 		case !text && strings.HasPrefix(t.text, "-"):
 			options, not = append(options, option{flag: t.text, not: not}), false
 		case last < 0:
 			return nil, errors.New("the rule does not start with an option")
-		default:
-			options[last].args = append(options[last].args, t.text)
+		case !options[last].hasArg:
+			options[last].arg, options[last].hasArg = t.text, true
 		}
 	}
 	return options, nil

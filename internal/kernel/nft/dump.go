@@ -90,8 +90,14 @@ func (c *connection) list() error {
 	return errTooBusy
 }
 
+// listAll asks for one family at a time, since the kernel's work grows with the square of a list's length.
 func (c *connection) listAll(typ int) error {
-	return c.queries.Dump(request(typ, unix.NFPROTO_UNSPEC, nil), func(m nfnl.Message) error { return c.apply(m, false) })
+	for _, family := range []uint8{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6, unix.NFPROTO_INET} {
+		if err := c.queries.Dump(request(typ, family, nil), func(m nfnl.Message) error { return c.apply(m, false) }); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (c *connection) unreadCount() (n int) {
