@@ -14,6 +14,11 @@ import (
 	"proxyhealth_exporter/internal/lab"
 )
 
+const (
+	rounds = 3
+	warmUp = 10 * time.Second
+)
+
 // result is one backend's figures at one size.
 type result struct {
 	backend                              lab.Backend
@@ -57,34 +62,51 @@ func (r *run) measure(t lab.TB) result {
 	r.proxy = r.node.StartProxy(t, lab.ProxyOptions{Backend: r.backend, Flags: []string{"--iptables-min-sync-period=1s"}})
 	r.awaitProxy(t)
 	res.atStart[1] = r.load(t)[1]
-	res.dump = median(3, func() { r.dump(t) })
-	before := r.spell(t)
+	// kube-proxy's first syncs are slow, which would flatter whatever came second.
+	r.workload.churn(t, warmUp)
+	r.awaitProxy(t)
 
-	start := time.Now()
-	r.exporter = r.node.StartExporter(t, lab.ExporterOptions{StaleAfter: -1})
-	poll(t, 10*time.Millisecond, func() bool { return r.exporter.Health(t).Healthy })
-	res.firstVerdict, res.atStart[0] = time.Since(start), r.load(t)[0]
-	res.scrape = median(51, func() { r.exporter.Get(t, "/metrics") })
-
-	time.Sleep(5 * time.Second)
-	r.measureIdle(t, &res)
-	r.measureChurn(t, &res)
-	r.measureBurst(t, &res)
-	res.reaction = max(r.reaction(t, inet.IPv4), r.reaction(t, inet.IPv6))
-	m := r.exporter.Metrics(t)
-	if drift := m.Sum("proxyhealth_drift_events_total"); drift > 2 || strings.Contains(r.exporter.Log(), "state=stale") {
-		t.Errorf("a false alarm: %v drift events for 2 acts of damage, or a stale family", drift)
+	// Spells with and without the exporter alternate, so that drift in the machine cancels.
+	var dumps, starts []time.Duration
+	for round := range rounds {
+		without := r.spell(t)
+		dumps = append(dumps, timed(func() { r.dump(t) }))
+		starts = append(starts, timed(func() {
+			r.exporter = r.node.StartExporter(t, lab.ExporterOptions{StaleAfter: -1})
+			poll(t, 10*time.Millisecond, func() bool { return r.exporter.Health(t).Healthy })
+		}))
+		if round == 0 {
+			res.atStart[0] = r.load(t)[0]
+			r.measureIdle(t, &res)
+		}
+		with := r.measureChurn(t, &res)
+		res.syncWith, res.syncWithout = res.syncWith+with/rounds, res.syncWithout+without/rounds
+		t.Logf("dump %s, start %s, sync %s with and %s without", short(dumps[round]), short(starts[round]), short(with), short(without))
+		damage := 0.0
+		if round == 0 {
+			r.measureBurst(t, &res)
+			res.reaction, damage = max(r.reaction(t, inet.IPv4), r.reaction(t, inet.IPv6)), 2
+		}
+		m := r.exporter.Metrics(t)
+		if drift := m.Sum("proxyhealth_drift_events_total"); drift > damage || strings.Contains(r.exporter.Log(), "state=stale") {
+			t.Errorf("a false alarm: %v drift events for %v acts of damage, or a stale family", drift, damage)
+		}
+		usage := r.exporter.Usage(t)
+		res.series, res.steadyMemory, res.memory = max(res.series, len(m)), max(res.steadyMemory, usage.RSS), max(res.memory, usage.PeakRSS)
+		r.exporter.Stop(t)
 	}
-	res.series, res.steadyMemory = len(m), r.exporter.Usage(t).RSS
-	res.memory, res.proxyMemory = r.exporter.Usage(t).PeakRSS, r.proxy.Usage(t).PeakRSS
-	r.exporter.Stop(t)
-
-	// Syncs without the exporter are timed before and after, so that drift in the machine cancels.
-	res.syncWithout = (before + r.spell(t)) / 2
+	res.dump, res.firstVerdict, res.proxyMemory = median(dumps), median(starts), r.proxy.Usage(t).PeakRSS
 	return res
 }
 
 func (r *run) measureIdle(t lab.TB, res *result) {
+	scrapes := make([]time.Duration, 51)
+	for i := range scrapes {
+		scrapes[i] = timed(func() { r.exporter.Get(t, "/metrics") })
+	}
+	res.scrape = median(scrapes)
+	time.Sleep(5 * time.Second)
+
 	cpu, api := r.exporter.Usage(t).CPU, r.load(t)
 	time.Sleep(r.idle)
 	res.idleCPU = (r.exporter.Usage(t).CPU - cpu).Seconds() / r.idle.Seconds()
@@ -93,15 +115,18 @@ func (r *run) measureIdle(t lab.TB, res *result) {
 	}
 }
 
-func (r *run) measureChurn(t lab.TB, res *result) {
+// measureChurn adds one round's share to the CPU figures, and returns the mean duration of kube-proxy's syncs.
+func (r *run) measureChurn(t lab.TB, res *result) time.Duration {
 	start, cpu, proxyCPU, api, changes := time.Now(), r.exporter.Usage(t).CPU, r.proxy.Usage(t).CPU, r.load(t), r.changes
-	res.syncWith = r.spell(t)
+	sync := r.spell(t)
 	took := time.Since(start).Seconds()
-	res.churnCPU, res.proxyChurnCPU = (r.exporter.Usage(t).CPU-cpu).Seconds()/took, (r.proxy.Usage(t).CPU-proxyCPU).Seconds()/took
+	res.churnCPU += (r.exporter.Usage(t).CPU - cpu).Seconds() / took / rounds
+	res.proxyChurnCPU += (r.proxy.Usage(t).CPU - proxyCPU).Seconds() / took / rounds
 	for i, now := range r.load(t) {
 		res.perChange[i] = now.since(api[i], float64(r.changes-changes))
 	}
 	r.awaitExporter(t, true)
+	return sync
 }
 
 func (r *run) measureBurst(t lab.TB, res *result) {
@@ -199,15 +224,14 @@ func (r *run) load(t lab.TB) (totals [2]load) {
 	return totals
 }
 
-func median(n int, work func()) time.Duration {
-	times := make([]time.Duration, n)
-	for i := range times {
-		start := time.Now()
-		work()
-		times[i] = time.Since(start)
-	}
-	slices.Sort(times)
-	return times[n/2]
+func timed(work func()) time.Duration {
+	start := time.Now()
+	work()
+	return time.Since(start)
+}
+
+func median(times []time.Duration) time.Duration {
+	return slices.Sorted(slices.Values(times))[len(times)/2]
 }
 
 // poll is more patient than the lab, since a first sync can take minutes.

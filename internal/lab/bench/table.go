@@ -10,7 +10,7 @@ import (
 const mebibyte = 1 << 20
 
 func ratio(part, whole time.Duration) string {
-	return fmt.Sprintf("%.2g (%s ÷ %s)", part.Seconds()/whole.Seconds(), short(part), short(whole))
+	return fmt.Sprintf("%.3g (%s ÷ %s)", part.Seconds()/whole.Seconds(), short(part), short(whole))
 }
 
 func short(d time.Duration) string {
