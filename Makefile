@@ -47,9 +47,9 @@ test-long: modules build/exporter ## Run the lab tests with the seeded ones at f
 fuzz: modules ## Run each fuzz target for FUZZTIME (PKGS)
 	scripts/fuzz $(FUZZTIME) $(PKGS)
 
-soak: build/exporter ## Watch the exporter's resources through long churn (TESTFLAGS)
-	@$(TOOLS) demo test
-	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags soak -timeout=2h -v -run Soak ./internal/...
+soak: build/exporter ## Watch the exporter's resources through long churn, and beside a million flows (TESTFLAGS)
+	@$(TOOLS) demo test vm
+	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags $(TAGS) -timeout=2h -v -run '^TestSoak' ./internal/e2e
 
 bench: build/exporter ## Measure the exporter beside kube-proxy (BENCHFLAGS)
 	@$(TOOLS) demo

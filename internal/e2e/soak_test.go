@@ -16,6 +16,7 @@ import (
 // TestSoak churns Services under all three backends for twenty minutes, and
 // compares each exporter's resources in the second quarter with the last.
 func TestSoak(t *testing.T) {
+	t.Parallel()
 	const length, samples = 20 * time.Minute, 240
 	c := lab.New(t)
 	backends := lab.Backends()
