@@ -28,7 +28,9 @@ type result struct {
 	burstCPU                          time.Duration
 	memory, steadyMemory, proxyMemory int
 	syncWith, syncWithout             time.Duration
-	series                            int
+	// syncRatios holds each round's, since they differ widely.
+	syncRatios []float64
+	series     int
 	// API load is the exporter's and then kube-proxy's.
 	atStart, idle, perChange [2]load
 }
@@ -81,6 +83,7 @@ func (r *run) measure(t lab.TB) result {
 		}
 		with := r.measureChurn(t, &res)
 		res.syncWith, res.syncWithout = res.syncWith+with/rounds, res.syncWithout+without/rounds
+		res.syncRatios = append(res.syncRatios, with.Seconds()/without.Seconds())
 		t.Logf("dump %s, start %s, sync %s with and %s without", short(dumps[round]), short(starts[round]), short(with), short(without))
 		damage := 0.0
 		if round == 0 {

@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 )
@@ -47,6 +48,9 @@ func printTable(w io.Writer, services int, results []result) {
 	row("Kernel change to metrics", func(r result) string { return short(r.reaction) })
 	row("kube-proxy's sync time with ÷ without the exporter", func(r result) string {
 		return fmt.Sprintf("%.2f (%s ÷ %s)", r.syncWith.Seconds()/r.syncWithout.Seconds(), short(r.syncWith), short(r.syncWithout))
+	})
+	row("The same, lowest and highest round", func(r result) string {
+		return fmt.Sprintf("%.2f, %.2f", slices.Min(r.syncRatios), slices.Max(r.syncRatios))
 	})
 	row("Series", func(r result) string { return fmt.Sprint(r.series) })
 	row("Memory at the end", func(r result) string { return fmt.Sprint(r.steadyMemory/mebibyte, " MiB") })

@@ -84,22 +84,22 @@ func addForeignRules(t lab.TB, node *lab.Cluster, backend lab.Backend) {
 	for _, f := range inet.Families() {
 		var chains, rules strings.Builder
 		for i := range foreignRules / 2 {
-			chain, family, src := fmt.Sprint("policy-", i/perChain), lab.NFTFamily(f), lab.EndpointIP(f, i)
+			chain, family, src := fmt.Sprint("netpol-", i/perChain), lab.NFTFamily(f), lab.EndpointIP(f, i)
 			switch {
 			case backend == lab.NFTables && i%perChain == 0:
-				fmt.Fprintf(&chains, "add chain %[1]s policy %[2]s\nadd rule %[1]s policy forward iifname %[2]q jump %[2]s\n", family, chain)
+				fmt.Fprintf(&chains, "add chain %[1]s netpol %[2]s\nadd rule %[1]s netpol forward iifname %[2]q jump %[2]s\n", family, chain)
 			case i%perChain == 0:
 				fmt.Fprintf(&chains, ":%s - [0:0]\n", chain)
 				fmt.Fprintf(&rules, "-A FORWARD -i %[1]s -j %[1]s\n", chain)
 			}
 			if backend == lab.NFTables {
-				fmt.Fprintf(&rules, "add rule %[1]s policy %[2]s %[1]s saddr %[3]v tcp dport 443 drop\n", family, chain, src)
+				fmt.Fprintf(&rules, "add rule %[1]s netpol %[2]s %[1]s saddr %[3]v tcp dport 443 drop\n", family, chain, src)
 			} else {
 				fmt.Fprintf(&rules, "-A %s -s %v -p tcp --dport 443 -j DROP\n", chain, src)
 			}
 		}
 		if backend == lab.NFTables {
-			head := fmt.Sprintf("table %s policy { chain forward { type filter hook forward priority 0; }; }\n", lab.NFTFamily(f))
+			head := fmt.Sprintf("table %s netpol { chain forward { type filter hook forward priority 0; }; }\n", lab.NFTFamily(f))
 			node.Pipe(t, head+chains.String()+rules.String(), "nft", "-f", "-")
 		} else {
 			node.Pipe(t, "*filter\n"+chains.String()+rules.String()+"COMMIT\n", backend.IPTables(f)+"-restore", "--noflush")
