@@ -29,7 +29,7 @@ env: {}
 # NET_RAW is needed only to read legacy iptables tables.
 legacyIPTables: true
 
-# docs/performance.md has the measurements. A CPU limit would only delay verdicts.
+# Sized for 500 Services; docs/performance.md has figures for more. A CPU limit would only delay verdicts.
 resources:
   requests:
     cpu: 10m
