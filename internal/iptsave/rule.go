@@ -81,8 +81,10 @@ func (p *ruleParser) group(head option, rest []option) error {
 
 func (p *ruleParser) address(side ruleset.Side, o option) {
 	prefix, err := netip.ParsePrefix(o.arg)
-	if addr, addrErr := netip.ParseAddr(o.arg); err != nil && addrErr == nil {
-		prefix, err = addr.Prefix(addr.BitLen())
+	if err != nil {
+		if addr, addrErr := netip.ParseAddr(o.arg); addrErr == nil {
+			prefix, err = addr.Prefix(addr.BitLen())
+		}
 	}
 	if err != nil {
 		p.add(ruleset.Opaque{What: "address " + o.arg})
