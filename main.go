@@ -19,12 +19,15 @@ import (
 
 	"proxyhealth_exporter/collector"
 	"proxyhealth_exporter/config"
+	"proxyhealth_exporter/internal/buildinfo"
 	"proxyhealth_exporter/internal/check"
+	"proxyhealth_exporter/internal/explain"
+	"proxyhealth_exporter/internal/gctune"
 	"proxyhealth_exporter/internal/kernel/conntrack"
-	"proxyhealth_exporter/internal/monitor"
+	"proxyhealth_exporter/internal/live"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/server"
-	"proxyhealth_exporter/internal/status"
+	"proxyhealth_exporter/internal/verdict"
 	"proxyhealth_exporter/probe"
 )
 
@@ -34,6 +37,7 @@ const program = "proxyhealth_exporter"
 const exitFailure, exitUsage = 1, 2
 
 func main() {
+	buildinfo.Fill()
 	code, err := run(os.Args[1:], os.Stdout)
 	if err != nil {
 		fmt.Fprintf(os.Stderr, "%s: %v\n", program, err)
@@ -49,11 +53,17 @@ func run(args []string, stdout io.Writer) (int, error) {
 	case err != nil:
 		return exitUsage, err
 	}
-	monitor.TuneMemory()
+	gctune.Start()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	if c.Check != nil {
 		return check.Run(ctx, c, stdout)
+	}
+	if c.Snapshot != nil {
+		return check.Snapshot(ctx, c, stdout, os.Stderr)
+	}
+	if c.Trace != nil {
+		return check.Trace(ctx, c, stdout)
 	}
 	return serve(ctx, c)
 }
@@ -62,23 +72,31 @@ func serve(ctx context.Context, c *config.Config) (int, error) {
 	logger := promslog.New(c.Log)
 	var p *probe.Probe
 	latest := func() *report.Report { return p.Report() }
-	sources, err := monitor.NewSources(c, logger, func() conntrack.Judge { return latest().StaleFlow })
+	var flows func() conntrack.Judge
+	if c.Conntrack {
+		flows = func() conntrack.Judge { return latest().FlowJudge() }
+	}
+	node, err := live.New(c, logger, flows)
 	if err != nil {
 		return exitUsage, err
 	}
 	metrics := collector.New(latest, c.MismatchInfo)
-	sources.Options.OnProgrammed = metrics.ObserveProgramming
-	p = probe.New(sources.Options)
+	p = probe.New(probe.Options{
+		Node: node, NodeName: c.NodeName, FailOn: c.FailOn, Logger: logger, OnProgrammed: metrics.ObserveProgramming,
+		Settings: verdict.Settings{
+			StaleAfter: c.StaleAfter, StaleAfterFixed: c.StaleAfterSet, MinReadAge: live.MinReadAge, Ignored: c.IgnoreServices,
+		},
+	})
 
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(metrics, versioncollector.NewCollector(program),
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
-	logger.Info("Starting "+program, "version", version.Info(), "node", c.NodeName, "api", sources.Options.Cluster != nil)
-	defer sources.Start(ctx, p.Run)()
+	logger.Info("Starting "+program, "version", version.Info(), "node", c.NodeName, "api", node.HasAPI())
+	defer node.Start(ctx, p.Run)()
 	err = server.Serve(ctx, server.Options{
 		Web: c.Web, TelemetryPath: c.TelemetryPath, Gatherer: registry, Logger: logger,
-		Healthz: metrics.CountHealthz(p), Status: status.Handler(latest), StatusAllowRemote: c.StatusAllowRemote,
+		Healthz: metrics.CountHealthz(p), Status: explain.Handler(latest), StatusAllowRemote: c.StatusAllowRemote,
 	})
 	if err != nil {
 		return exitFailure, err

@@ -15,16 +15,18 @@ import (
 	"proxyhealth_exporter/internal/kubeproxy"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/verdict"
 )
 
 // fullCollector has a series of every metric.
 func fullCollector() *Collector {
-	r := &report.Report{StaleAfter: -1, NFAcct: []report.Accounted{{Object: "o", Family: "IPv4"}}}
+	r := &report.Report{NFAcct: []report.Accounted{{Object: "o", Family: "IPv4"}}}
 	r.KubeProxy.Durations = []kubeproxy.SyncDuration{{Family: "IPv4", Kind: kubeproxy.KindAny}}
 	r.KubeProxy.Failures = []kubeproxy.SyncFailures{{Family: "IPv4", Kind: kubeproxy.KindAny}}
 	f := &r.Families[0]
-	f.State, f.Tables, f.Sources, f.Conntrack = report.Stale, []compare.TableSize{{}}, []report.Source{{Name: "api"}}, &kernel.Counts{}
+	f.Ground, f.Tables, f.Sources, f.Conntrack = verdict.Overdue, []compare.TableSize{{}}, []report.Source{{Name: "api"}}, &kernel.Counts{}
 	f.Mismatches = []*compare.Mismatch{{Diff: service.Diff{Reason: service.Unhooked}}}
+	f.Overdue = f.Mismatches
 	return New(func() *report.Report { return r }, true)
 }
 

@@ -6,6 +6,7 @@ import (
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/verdict"
 )
 
 // maxNamed bounds the series that carry Service names, for each family.
@@ -13,6 +14,7 @@ const maxNamed = 5
 
 type health struct {
 	state, lag, mismatches, overdue, info, drift, warnings, staleAfter metric
+	down, blocked                                                      metric
 	nameServices                                                       bool
 }
 
@@ -20,6 +22,8 @@ func newHealth(d *descs, nameServices bool) *health {
 	return &health{
 		nameServices: nameServices,
 		state:        d.gauge("family_state", "1 for the family's current state, 0 for the others.", "state"),
+		down:         d.gauge("family_down", "1 while the family is stale as a whole: its rules are gone or unhooked, or serve none of its ports."),
+		blocked:      d.gauge("blocked_frontends", "Frontends whose rules are right, but whose connections something else on the node stops.", "cause"),
 		lag:          d.gauge("lag_seconds", "Age of the oldest mismatch, or 0."),
 		mismatches:   d.gauge("mismatches", "Frontends whose rules differ from what the API calls for, of any age.", "reason"),
 		overdue:      d.gauge("mismatches_overdue", "Mismatches older than the stale-after limit.", "reason"),
@@ -33,20 +37,23 @@ func newHealth(d *descs, nameServices bool) *health {
 func (h *health) collect(out sink, r *report.Report) {
 	emit(out, h.staleAfter, r.StaleAfter.Seconds())
 	for family, f := range families(r) {
-		for _, s := range report.States() {
-			emit(out, h.state, one(f.State == s), family, string(s))
+		for _, s := range verdict.States() {
+			emit(out, h.state, one(f.State() == s), family, string(s))
 		}
 		emit(out, h.lag, f.Lag.Seconds(), family)
 		emit(out, h.drift, f.DriftEvents, family)
 		for _, w := range report.Warnings() {
 			emit(out, h.warnings, f.Warning(w), family, string(w))
 		}
-		overdue := f.Overdue(r.StaleAfter)
+		emit(out, h.down, one(f.Down()), family)
+		for _, cause := range service.Causes() {
+			emit(out, h.blocked, f.BlockedFrontends[cause], family, string(cause))
+		}
 		byReason(out, h.mismatches, family, f.Mismatches)
-		byReason(out, h.overdue, family, overdue)
+		byReason(out, h.overdue, family, f.Overdue)
 		// In any other state the exporter does not stand behind them.
-		if h.nameServices && f.State == report.Stale {
-			h.name(out, family, overdue)
+		if h.nameServices && f.State() == verdict.Stale {
+			h.name(out, family, f.Overdue)
 		}
 	}
 }

@@ -1,6 +1,9 @@
 package collector
 
-import "proxyhealth_exporter/internal/report"
+import (
+	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/report"
+)
 
 type rules struct {
 	backend, generations, changed, rules, chains, written metric
@@ -23,10 +26,10 @@ func (c *rules) collect(out sink, r *report.Report) {
 		emit(out, c.generations, f.Generation, family)
 		emit(out, c.changed, timestamp(f.RulesChanged), family)
 		for _, t := range f.Tables {
-			backend := string(t.ID.Backend())
+			backend := string(dataplane.BackendOf(t.ID))
 			emit(out, c.rules, t.Rules, family, backend, t.ID.Name)
 			emit(out, c.chains, t.Chains, family, backend, t.ID.Name)
-			emit(out, c.written, f.Written[t.ID], family, backend, t.ID.Name)
+			emit(out, c.written, t.Written, family, backend, t.ID.Name)
 		}
 	}
 }

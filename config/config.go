@@ -15,6 +15,7 @@ import (
 	"github.com/prometheus/common/version"
 	"github.com/prometheus/exporter-toolkit/web"
 
+	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
 )
 
@@ -40,14 +41,46 @@ type Config struct {
 	// StaleAfterSet is false when StaleAfter is the default, which kube-proxy's sync period may raise.
 	StaleAfterSet  bool
 	IgnoreServices []service.Name
+	FailOn         report.FailOn
 
 	KubeProxyURL string
 	LockDir      string
 	Conntrack    bool
 	MismatchInfo bool
 
-	// Check is nil unless the check command was given.
-	Check *Check
+	// Input is what a command reads in place of this node.
+	Input Input
+	// Each of these is nil unless its command was given.
+	Check    *Check
+	Trace    *Trace
+	Snapshot *Snapshot
+}
+
+// Serves reports whether the program is to serve, rather than run a command once.
+func (c *Config) Serves() bool { return c.Check == nil && c.Trace == nil && c.Snapshot == nil }
+
+// Input names saved files: rules with any objects, or else a snapshot.
+type Input struct {
+	Rules, Objects []string
+	Snapshot       string
+}
+
+// Saved reports whether there are files to read.
+func (in Input) Saved() bool { return len(in.Rules) > 0 || in.Snapshot != "" }
+
+// Trace is the settings of the trace command.
+type Trace struct {
+	To service.Target
+	// From is nil for every origin.
+	From   *service.Client
+	JSON   bool
+	Settle time.Duration
+}
+
+// Snapshot is the settings of the snapshot command.
+type Snapshot struct {
+	// File is where to write, or "-" for standard output.
+	File string
 }
 
 // Check is the settings of the check command.
@@ -55,7 +88,9 @@ type Check struct {
 	JSON bool
 	// Service is the Service to explain, or the zero name.
 	Service service.Name
-	// Rules, when not empty, makes the check an offline one.
+	// Address is set in its place when --service gives an address.
+	Address service.Target
+	// Rules and Objects repeat [Config.Input], with only the first file of objects.
 	Rules   []string
 	Objects string
 	Settle  time.Duration
@@ -83,7 +118,7 @@ func Parse(args []string, stdout io.Writer) (*Config, error) {
 		return nil, ErrDone
 	}
 	if err == nil {
-		err = f.finish(command == f.check.FullCommand())
+		err = f.finish(command)
 	}
 	if err != nil {
 		return nil, errors.New(strings.Join(strings.Fields(err.Error()), " "))
@@ -103,7 +138,7 @@ func withCommand(app *kingpin.Application, args []string) []string {
 			return args
 		}
 	}
-	return append([]string{"serve"}, args...)
+	return append([]string{serveCommand}, args...)
 }
 
 // attachDashes joins a lone "-" to its flag, since kingpin reads it as an empty word.

@@ -8,10 +8,14 @@ import (
 	"path/filepath"
 	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/alecthomas/kingpin/v2"
+
+	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
 )
 
@@ -45,7 +49,7 @@ func TestDefaults(t *testing.T) {
 	host, _ := os.Hostname()
 	want := &Config{
 		Web: c.Web, Log: c.Log, TelemetryPath: "/metrics", NodeName: strings.ToLower(host), StaleAfter: time.Minute,
-		KubeProxyURL: "http://127.0.0.1:10249/metrics", LockDir: os.TempDir(), Conntrack: true, MismatchInfo: true,
+		KubeProxyURL: "http://127.0.0.1:10249/metrics", LockDir: os.TempDir(), Conntrack: true, MismatchInfo: true, FailOn: report.DefaultFailOn(),
 	}
 	if !reflect.DeepEqual(c, want) || fmt.Sprint(*c.Web.WebListenAddresses) != "[:19249]" {
 		t.Errorf("got %+v, want %+v", c, want)
@@ -143,7 +147,7 @@ func TestDocumentationIsComplete(t *testing.T) {
 		documented[row[1]] = row[2] + "=" + row[3]
 	}
 	f := newFlags()
-	for _, flag := range append(f.app.Model().Flags, f.check.Model().Flags...) {
+	for _, flag := range append(f.app.Model().Flags, commandFlags(f)...) {
 		if flag.Hidden || flag.Name == "help" {
 			continue
 		}
@@ -155,4 +159,15 @@ func TestDocumentationIsComplete(t *testing.T) {
 	if len(documented) > 0 {
 		t.Errorf("documented, but not flags: %v", documented)
 	}
+}
+
+func commandFlags(f *flags) (all []*kingpin.FlagModel) {
+	for _, command := range f.app.Model().Commands {
+		for _, flag := range command.Flags {
+			if !slices.ContainsFunc(all, func(other *kingpin.FlagModel) bool { return other.Name == flag.Name }) {
+				all = append(all, flag)
+			}
+		}
+	}
+	return all
 }

@@ -13,14 +13,14 @@ import (
 // kingpin's own errors do not say which flag was wrong.
 type flags struct {
 	app    *kingpin.Application
-	check  *kingpin.CmdClause
 	config Config
 
-	jitter, staleAfter string
-	ignore             []string
+	jitter, staleAfter, failOn string
+	ignore                     []string
 
-	output, service, objects, settle string
-	rules, moreRules                 []string
+	// These belong to the commands.
+	output, service, settle, to, from, protocol, file string
+	moreRules                                         []string
 }
 
 func newFlags() *flags {
@@ -46,6 +46,8 @@ func newFlags() *flags {
 		PlaceHolder("DURATION").StringVar(&f.staleAfter)
 	app.Flag("health.ignore-service", "Service whose rules are overridden on purpose. Repeatable.").
 		PlaceHolder("NAMESPACE/NAME").StringsVar(&f.ignore)
+	app.Flag("health.fail-on", "What makes /healthz answer 503: a list of stale, unknown and blocked. With blocked, a block also makes check exit 1.").
+		Default("stale,unknown").StringVar(&f.failOn)
 	app.Flag("kube-proxy.metrics-url", "URL of kube-proxy's metrics. With the default, [::1] is tried too.").
 		Default("http://127.0.0.1:10249/metrics").StringVar(&c.KubeProxyURL)
 	app.Flag("iptables.lock-dir", "Writable directory for the private lock file of legacy iptables. Default: the temporary directory.").
@@ -57,28 +59,12 @@ func newFlags() *flags {
 	c.Log = &promslog.Config{}
 	promslogflag.AddFlags(app, c.Log)
 
-	app.Command("serve", "Serve metrics and health until stopped. This is the default.")
-	f.check = app.Command("check", "Compare once. Exits 0 when in sync, 1 on a mismatch and 2 when it can't tell.")
-	f.check.Flag("output", "Format of the report: text or json.").
-		Default("text").StringVar(&f.output)
-	f.check.Flag("service", "Show where this Service's traffic goes.").
-		PlaceHolder("NAMESPACE/NAME").StringVar(&f.service)
-	f.check.Flag("rules", "Check saved iptables-save, ip6tables-save or nft list output instead of this node. Takes several files; - is standard input.").
-		PlaceHolder("FILE").StringsVar(&f.rules)
-	f.check.Flag("objects", "With --rules, the output of kubectl get nodes,services,endpointslices -A, as JSON or YAML.").
-		PlaceHolder("FILE").StringVar(&f.objects)
-	f.check.Flag("settle", "How long to let changes in flight reach the kernel.").
-		Default("5s").StringVar(&f.settle)
-	f.check.Arg("file", "More files for --rules.").StringsVar(&f.moreRules)
-
 	for _, flag := range app.Model().Flags {
 		if !flag.Hidden && flag.Name != "help" {
 			app.GetFlag(flag.Name).Envar(envName(flag.Name))
 		}
 	}
-	for _, flag := range f.check.Model().Flags {
-		f.check.GetFlag(flag.Name).Envar(envName(flag.Name))
-	}
+	f.addCommands()
 	return f
 }
 

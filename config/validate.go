@@ -2,7 +2,6 @@ package config
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net"
 	"net/url"
@@ -15,11 +14,12 @@ import (
 	"github.com/prometheus/exporter-toolkit/web"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
 )
 
 // finish completes the Config from the flags' text, and returns the first mistake.
-func (f *flags) finish(check bool) error {
+func (f *flags) finish(command string) error {
 	c := &f.config
 	c.StaleAfterSet = f.staleAfter != ""
 	err := cmp.Or(
@@ -28,14 +28,15 @@ func (f *flags) finish(check bool) error {
 		blame("node-name", c.resolveNodeName()),
 		blame("health.stale-after", parseDuration(&c.StaleAfter, cmp.Or(f.staleAfter, "60s"), time.Second)),
 		blame("health.ignore-service", c.parseIgnored(f.ignore)),
+		blame("health.fail-on", c.parseFailOn(f.failOn)),
 		blame("kube-proxy.metrics-url", checkURL(c.KubeProxyURL)),
 		blame("iptables.lock-dir", c.resolveLockDir()),
 	)
 	if err != nil {
 		return err
 	}
-	if check {
-		return f.finishCheck()
+	if command != serveCommand {
+		return f.finishCommand(command)
 	}
 	return cmp.Or(
 		blame("web.listen-address", checkListenAddresses(*c.Web.WebListenAddresses)),
@@ -44,34 +45,9 @@ func (f *flags) finish(check bool) error {
 	)
 }
 
-func (f *flags) finishCheck() error {
-	c := &Check{JSON: f.output == "json", Rules: slices.Concat(f.rules, f.moreRules), Objects: f.objects}
-	f.config.Check = c
-	stdin := 0
-	for _, path := range append([]string{c.Objects}, c.Rules...) {
-		if path == "-" {
-			stdin++
-		}
-	}
-	switch {
-	case f.output != "text" && f.output != "json":
-		return fmt.Errorf("--output: %q is neither text nor json", f.output)
-	case len(f.rules) == 0 && len(f.moreRules) > 0:
-		return fmt.Errorf("unexpected %q: saved rules must follow --rules", f.moreRules[0])
-	case len(f.rules) == 0 && c.Objects != "":
-		return errors.New("--objects needs --rules")
-	case slices.Contains(c.Rules, ""):
-		return errors.New("--rules: the file name is empty")
-	case stdin > 1:
-		return errors.New("only one of the files can be standard input")
-	}
-	if f.service != "" {
-		var err error
-		if c.Service, err = service.ParseName(f.service); err != nil {
-			return blame("service", err)
-		}
-	}
-	return blame("settle", parseDuration(&c.Settle, f.settle, 0))
+func (c *Config) parseFailOn(list string) (err error) {
+	c.FailOn, err = report.ParseFailOn(list)
+	return err
 }
 
 func blame(flag string, err error) error {

@@ -3,34 +3,24 @@ package probe
 import (
 	"encoding/json"
 	"net/http"
-	"time"
+	"strings"
 
+	"proxyhealth_exporter/internal/explain"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/ruleset"
-	"proxyhealth_exporter/internal/service"
 )
 
 type health struct {
-	Healthy  bool                         `json:"healthy"`
-	Families map[inet.Family]familyHealth `json:"families"`
-}
-
-type familyHealth struct {
-	State      report.State      `json:"state"`
-	Backend    ruleset.Backend   `json:"backend"`
-	Generation uint64            `json:"generation"`
-	Lag        float64           `json:"lag_seconds"`
-	Reasons    []service.Reason  `json:"reasons"`
-	Evidence   []report.Evidence `json:"evidence"`
-	Message    string            `json:"message"`
+	Healthy          bool                           `json:"healthy"`
+	Families         map[inet.Family]explain.Health `json:"families"`
+	KubeProxyVersion string                         `json:"kube_proxy_version,omitempty"`
 }
 
 // ServeHTTP answers /healthz, for both families or for the one that ip_family names.
 func (p *Probe) ServeHTTP(w http.ResponseWriter, req *http.Request) {
-	all := inet.Families()
+	query, all, failOn := req.URL.Query(), inet.Families(), p.o.FailOn
 	families := all[:]
-	if names, ok := req.URL.Query()["ip_family"]; ok {
+	if names, ok := query["ip_family"]; ok {
 		families = nil
 		for _, name := range names {
 			f, ok := inet.ParseFamily(name)
@@ -41,16 +31,19 @@ func (p *Probe) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 			families = append(families, f)
 		}
 	}
+	if lists, ok := query["fail_on"]; ok {
+		var err error
+		if failOn, err = report.ParseFailOn(strings.Join(lists, ",")); err != nil {
+			http.Error(w, "fail_on: "+err.Error(), http.StatusBadRequest)
+			return
+		}
+	}
 
 	r := p.Report()
-	h := health{Healthy: true, Families: map[inet.Family]familyHealth{}}
+	h := health{Healthy: true, Families: map[inet.Family]explain.Health{}, KubeProxyVersion: explain.KubeProxyVersion(r)}
 	for _, f := range families {
-		in := &r.Families[f]
-		h.Healthy = h.Healthy && in.State.Passes()
-		h.Families[f] = familyHealth{
-			State: in.State, Backend: in.Backend, Generation: in.Generation, Lag: in.Lag.Round(time.Millisecond).Seconds(),
-			Reasons: append([]service.Reason{}, in.Reasons...), Evidence: append([]report.Evidence{}, in.Evidence...), Message: in.Message,
-		}
+		h.Healthy = h.Healthy && !r.Families[f].Fails(failOn)
+		h.Families[f] = explain.HealthOf(r, &r.Families[f])
 	}
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("Cache-Control", "no-store")

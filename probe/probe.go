@@ -1,57 +1,83 @@
-// Package probe turns what the readers know into each family's state, and serves it as /healthz.
+// Package probe is the loop that feeds a node's snapshots to the verdict, carries out
+// what that asks for, and publishes the result. It serves that result as /healthz.
 package probe
 
 import (
 	"context"
 	"log/slog"
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
-	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/kernel/host"
-	"proxyhealth_exporter/internal/monitor"
+	"proxyhealth_exporter/internal/kernel/conntrack"
+	"proxyhealth_exporter/internal/kubeproxy"
 	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/snapshot"
 	"proxyhealth_exporter/internal/source"
+	"proxyhealth_exporter/internal/verdict"
 )
 
 const (
-	// stuckAfter is how long a report may go unrenewed, beyond stale-after.
-	stuckAfter = 10 * time.Second
+	// haltedAfter is how long a report may go unrenewed, beyond stale-after.
+	haltedAfter = 10 * time.Second
 	// The readers keep the same beat, and take a moment.
 	afterReaders = time.Millisecond
 	// After a pass the loop rests, so that a burst of changes costs about one comparison.
 	minRest, maxRest = 50 * time.Millisecond, 500 * time.Millisecond
 	restFactor       = 10
-	hostEvery        = 5 * time.Second
-	maxTransitions   = 20
 )
+
+// node is what the probe needs of internal/live's Node.
+type node interface {
+	Snapshot() *snapshot.Snapshot
+	Wake() source.Bell
+	Beat() time.Duration
+	Confirm(context.Context, service.Name) error
+	AskHealthPorts(ports kubeproxy.HealthPorts, now bool)
+	Conntrack() *conntrack.Reading
+	NFAcct(*snapshot.Snapshot) ([]report.Accounted, source.Status)
+	Text(context.Context) (_ ruletext.Source, done func())
+}
+
+// Options is a probe's node and settings. It is for this program's own wiring.
+type Options struct {
+	Node     node
+	NodeName string
+	Settings verdict.Settings
+	// FailOn is what /healthz fails for, unless a request says otherwise.
+	FailOn report.FailOn
+	Logger *slog.Logger
+	// OnProgrammed, if set, is told how long each endpoint change took to reach the kernel.
+	OnProgrammed func(inet.Family, time.Duration)
+	// Inspect, if set, may add to each report before it is published.
+	Inspect func(*report.Report, *verdict.Judge)
+}
 
 // Probe compares the kernel with the API, continuously.
 type Probe struct {
-	o      monitor.Options
+	o      Options
 	latest source.Latest[*report.Report]
 
 	// These belong to Run.
-	families    inet.PerFamily[*family]
-	node        *service.Node
-	host        hostFacts
-	ledger      monitor.Ledger
-	transitions []report.Transition
-	confirms    sync.WaitGroup
+	judge    *verdict.Judge
+	answers  chan verdict.Answer
+	confirms sync.WaitGroup
+	log      logbook
+	words    ruleWords
 }
 
 // New returns a Probe whose families are unknown until Run has read enough.
-func New(o monitor.Options) *Probe {
-	p := &Probe{o: o}
-	now := time.Now()
-	first := &report.Report{Node: o.NodeName, At: now, StaleAfter: o.StaleAfter}
+func New(o Options) *Probe {
+	p := &Probe{
+		o: o, judge: verdict.NewJudge(o.Settings), log: logbook{logger: o.Logger},
+		answers: make(chan verdict.Answer, len(inet.PerFamily[int]{})),
+	}
+	first := &report.Report{Node: o.NodeName, At: time.Now(), StaleAfter: o.Settings.StaleAfter}
 	for _, f := range inet.Families() {
-		p.families[f] = newFamily(f, o, now)
-		first.Families[f] = p.families[f].Family
+		first.Families[f] = report.Family{Family: verdict.Unjudged(), IPFamily: f, Since: first.At}
 	}
 	p.latest.Store(first)
 	return p
@@ -60,35 +86,36 @@ func New(o monitor.Options) *Probe {
 // Report returns the latest report. One that has stopped being renewed says unknown.
 func (p *Probe) Report() *report.Report {
 	r := p.latest.Load()
-	if time.Since(r.At) <= r.StaleAfter+stuckAfter {
+	if time.Since(r.At) <= r.StaleAfter+min(haltedAfter, max(r.StaleAfter, p.o.Settings.MinReadAge)) {
 		return r
 	}
-	stuck := *r
-	for f := range stuck.Families {
-		stuck.Families[f].Verdict = unknown("the exporter's comparison has not run for too long")
+	halted := *r
+	for f := range halted.Families {
+		halted.Families[f].Verdict = verdict.Verdict{Ground: verdict.Halted, Provisional: r.Families[f].Provisional}
 	}
-	return &stuck
+	return &halted
 }
 
 // Run compares until ctx ends.
 func (p *Probe) Run(ctx context.Context) {
 	defer p.confirms.Wait()
-	timer := time.NewTimer(p.o.Beat)
+	beat := p.o.Node.Beat()
+	timer := time.NewTimer(beat)
 	defer timer.Stop()
 	for {
-		start, stages := time.Now(), p.stages()
-		p.pass(ctx)
-		timer.Reset(source.NextBeat(p.o.Beat) + afterReaders)
+		start := time.Now()
+		first := p.pass(ctx)
+		timer.Reset(source.NextBeat(beat) + afterReaders)
 		rested := time.Now()
 		// A first comparison says nothing of the next one's cost, and the first verdict may be waiting.
-		if p.stages() == stages {
+		if !first {
 			rested = rested.Add(min(max(restFactor*time.Since(start), minRest), maxRest))
 		}
 		select {
 		case <-ctx.Done():
 			return
 		case <-timer.C:
-		case <-p.o.Wake:
+		case <-p.o.Node.Wake():
 			if !source.Sleep(ctx, time.Until(rested)) {
 				return
 			}
@@ -96,152 +123,60 @@ func (p *Probe) Run(ctx context.Context) {
 	}
 }
 
-func (p *Probe) stages() (stages inet.PerFamily[stage]) {
-	for _, f := range p.families {
-		stages[f.family] = f.stage
+// pass judges one snapshot, and reports whether that took a first comparison.
+func (p *Probe) pass(ctx context.Context) (first bool) {
+	// Answers are collected first, so that all that they confirm is in the snapshot.
+	var answers []verdict.Answer
+	for len(p.answers) > 0 {
+		answers = append(answers, <-p.answers)
 	}
-	return stages
-}
+	s := p.o.Node.Snapshot()
+	result := p.judge.Next(s, answers)
+	p.carryOut(ctx, result)
 
-// hostFacts is what is known of the node's own network.
-type hostFacts struct {
-	read                              time.Time
-	addresses                         []netip.Addr
-	unroutable, notForwarding, absent inet.PerFamily[bool]
-}
-
-func (p *Probe) readHost(now time.Time, staleAfter time.Duration) {
-	if now.Sub(p.host.read) < min(hostEvery, staleAfter/3) {
-		return
+	r := report.New(s, result)
+	p.addCounters(r, s)
+	r.RuleText = p.words.of(ctx, p.o.Node, r.Rules())
+	if p.o.Inspect != nil {
+		p.o.Inspect(r, p.judge)
 	}
-	p.host.read = now
-	if own, _, err := host.Addresses(); err == nil {
-		p.host.addresses = own
-	} else {
-		p.o.Logger.Warn("Can't list the node's addresses", "err", err)
-	}
-	for _, f := range inet.Families() {
-		clusterIP := p.families[f].ClusterIP
-		p.host.unroutable[f] = clusterIP.IsValid() && host.Unroutable(clusterIP)
-		p.host.notForwarding[f], p.host.absent[f] = host.ForwardingOff(f), host.Disabled(f)
-	}
-}
-
-func (p *Probe) pass(ctx context.Context) {
-	// Confirmations are collected first: what they vouch for is in the drain that follows.
-	for _, f := range p.families {
-		f.collect()
-	}
-	o := p.observe()
-	p.readHost(o.now, o.staleAfter)
-	o.facts = service.Facts{Proxy: o.proxy.Proxy, Node: p.node, Addresses: p.host.addresses}
-
-	r := &report.Report{Node: p.o.NodeName, StaleAfter: o.staleAfter, KubeProxy: o.proxy}
-	before := p.latest.Load()
-	p.update(o)
-	for _, f := range p.families {
-		if from := before.Families[f.family].State; f.State != from {
-			f.Since = o.now
-			p.record(o.now, f, from)
-		}
-		if f.wantsConfirming(o) {
-			p.confirms.Go(f.ask(ctx, p.o))
-		}
-		r.Families[f.family] = f.Family
-	}
-	p.decorate(r, o)
-	r.At, r.Transitions = time.Now(), p.transitions
+	p.log.record(p.latest.Load(), r, result.StaleAfterCapped)
 	p.latest.Store(r)
+	return result.First
 }
 
-// update compares both families. The first comparisons, which do all the work, run side by side.
-func (p *Probe) update(o observation) {
-	var wg sync.WaitGroup
-	for _, f := range p.families {
-		if f.Provisional {
-			wg.Go(func() { f.update(o, p.o.Kernel) })
-		} else {
-			f.update(o, p.o.Kernel)
-		}
+// carryOut starts the reads that a result asks for, and passes on its measurements.
+func (p *Probe) carryOut(ctx context.Context, result verdict.Result) {
+	for _, request := range result.Requests {
+		p.confirms.Go(func() {
+			p.answers <- verdict.Answer{Request: request, Err: p.o.Node.Confirm(ctx, request.Service)}
+			p.o.Node.Wake().Ring()
+		})
 	}
-	wg.Wait()
-}
-
-// observe takes in the API's changes, and returns what both families are judged by.
-func (p *Probe) observe() observation {
-	o := observation{proxy: p.o.KubeProxy(), staleAfter: p.o.StaleAfter, nodeName: p.o.NodeName, view: compare.NoAPI}
-	if config := o.proxy.Proxy.Config; config != nil && !p.o.StaleAfterFixed {
-		o.staleAfter = max(o.staleAfter, 2*config.SyncPeriod)
+	v4, v6 := &result.Families[inet.IPv4], &result.Families[inet.IPv6]
+	ports := kubeproxy.HealthPorts{
+		All: slices.Concat(v4.HealthAddrs, v6.HealthAddrs), Urgent: slices.Concat(v4.UrgentAddrs, v6.UrgentAddrs),
 	}
-	if p.o.Cluster != nil {
-		var changes []service.Change
-		changes, o.api = p.o.Cluster.Drain()
-		for _, c := range changes {
-			// A deleted Node's last form still holds: kube-proxy carries on with it too.
-			if c.Node != nil {
-				p.node = c.Node
-			}
-			for _, f := range p.families {
-				f.comparison.Apply(c)
-			}
-		}
-		if o.view = compare.Listing; o.api.Synced && p.node != nil {
-			o.view = compare.Listed
-		}
-	}
-	o.now = time.Now()
-	return o
-}
-
-// decorate adds what has no bearing on the states.
-func (p *Probe) decorate(r *report.Report, o observation) {
-	var nfacct source.Status
-	r.NFAcct, nfacct = p.ledger.Update(o.now, r, p.o.Kernel)
+	p.o.Node.AskHealthPorts(ports, v4.Unanswered+v6.Unanswered > 0)
 	for _, f := range inet.Families() {
-		out := &r.Families[f]
-		out.Unroutable, out.NotForwarding = p.host.unroutable[f], p.host.notForwarding[f]
-		out.Sources = slices.Clone(out.Sources)
-		if p.host.absent[f] {
-			for i := range out.Sources {
-				out.Sources[i].Err = source.ErrAbsent
+		for _, took := range result.Families[f].Programmed {
+			if p.o.OnProgrammed != nil {
+				p.o.OnProgrammed(f, took)
 			}
-		}
-		add := func(name source.Name, s source.Status) {
-			out.Sources = append(out.Sources, report.Source{Name: name, Status: s})
-		}
-		add(source.KubeProxy, o.proxy.Status)
-		if p.o.Cluster != nil {
-			add(source.API, o.api.Status)
-		}
-		if nfacct.Tried && !nfacct.Absent() {
-			add(source.NFAcct, nfacct)
-		}
-		if p.o.Conntrack != nil {
-			reading := p.o.Conntrack()
-			if add(source.Conntrack, reading.Status); reading.Status.Up() {
-				out.Conntrack = &reading.Families[f]
-			}
-		}
-		if p.o.Routes != nil {
-			out.Routes = p.families[f].comparison.Routes(p.o.Routes)
 		}
 	}
 }
 
-func (p *Probe) record(now time.Time, f *family, from report.State) {
-	t := report.Transition{At: now, Family: f.family, From: from, To: f.State, Message: f.Message}
-	p.transitions = append(slices.Clone(p.transitions[max(len(p.transitions)+1-maxTransitions, 0):]), t)
-
-	level := slog.LevelInfo
-	if !f.State.Passes() {
-		level = slog.LevelWarn
+// addCounters adds what has no bearing on the states.
+func (p *Probe) addCounters(r *report.Report, s *snapshot.Snapshot) {
+	// Only iptables mode has nfacct objects, and asking for them can load a module.
+	if r.Families[inet.IPv4].Backend.IPTables() || r.Families[inet.IPv6].Backend.IPTables() {
+		var status source.Status
+		if r.NFAcct, status = p.o.Node.NFAcct(s); status.Tried && !status.Absent() {
+			r.AddSource(source.NFAcct, status)
+		}
 	}
-	attrs := []slog.Attr{
-		slog.String("ip_family", f.family.String()), slog.String("from", string(from)), slog.String("state", string(f.State)),
-		slog.String("backend", string(f.Backend)), slog.String("reason", f.Message),
+	if reading := p.o.Node.Conntrack(); reading != nil {
+		r.AddConntrack(*reading)
 	}
-	if f.Detail != "" {
-		attrs = append(attrs, slog.String("detail", f.Detail))
-	}
-	p.o.Logger.LogAttrs(context.Background(), level, "State changed", attrs...)
 }

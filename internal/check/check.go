@@ -1,9 +1,9 @@
-// Package check is the check command: one comparison, of this node or of files.
+// Package check holds the commands that look at a node once, or at files: check, trace and snapshot.
 package check
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -11,12 +11,16 @@ import (
 	"time"
 
 	"proxyhealth_exporter/config"
+	"proxyhealth_exporter/internal/explain"
+	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/conntrack"
-	"proxyhealth_exporter/internal/monitor"
+	"proxyhealth_exporter/internal/live"
 	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/source"
-	"proxyhealth_exporter/internal/status"
+	"proxyhealth_exporter/internal/verdict"
 	"proxyhealth_exporter/probe"
 )
 
@@ -27,32 +31,25 @@ const (
 	CantTell = 2
 )
 
-// patience is how long, beyond the settling time, a large node may take to read.
-const patience = time.Minute
-
-// Run writes the result to stdout and returns the exit code, which is CantTell with any error.
+// Run is the check command. It writes the result to stdout and returns the exit code, which is CantTell with any error.
 func Run(ctx context.Context, c *config.Config, stdout io.Writer) (int, error) {
-	compareOnce := live
-	if len(c.Check.Rules) > 0 {
-		compareOnce = offline
+	judge := judgeNode
+	if c.Input.Saved() {
+		judge = judgeFiles
 	}
-	r, err := compareOnce(ctx, c)
-	var confined *namespaceError
-	if errors.As(err, &confined) {
-		return confined.rerun(ctx, stdout)
-	}
+	r, err := judge(ctx, c)
 	if err != nil {
-		return CantTell, err
+		return afterError(ctx, err, stdout)
 	}
 
-	code := exitCode(r)
-	if name := c.Check.Service; !name.IsZero() && !slices.ContainsFunc(r.Families[:], func(f report.Family) bool { return len(f.Routes) > 0 }) {
-		r.Notes = append(r.Notes, fmt.Sprintf("no rules are called for or programmed for %v; it may be headless, or misspelt", name))
+	code := exitCode(r, c.FailOn)
+	if target := targetOf(c); !target.IsZero() && !slices.ContainsFunc(r.Families[:], hasRoutes) {
+		r.Notes = append(r.Notes, fmt.Sprintf("no rules are called for or programmed for %v; it may be headless, or misspelt", target))
 		code = CantTell
 	}
-	write := status.WriteText
+	write := explain.WriteText
 	if c.Check.JSON {
-		write = status.WriteJSON
+		write = explain.WriteJSON
 	}
 	if err := write(stdout, r); err != nil {
 		return CantTell, err
@@ -60,49 +57,101 @@ func Run(ctx context.Context, c *config.Config, stdout io.Writer) (int, error) {
 	return code, nil
 }
 
-// exitCode prefers a mismatch that is certain to a family that is unknown.
-func exitCode(r *report.Report) int {
+func hasRoutes(f report.Family) bool { return len(f.Routes) > 0 }
+
+// exitCode prefers a finding that is certain to a family that is unknown.
+func exitCode(r *report.Report, on report.FailOn) int {
 	switch {
-	case slices.ContainsFunc(r.Families[:], func(f report.Family) bool { return f.State == report.Stale }):
+	case !r.Passes(report.FailOn{Stale: true, Blocked: on.Blocked}):
 		return Mismatch
-	case r.Healthy():
-		return InSync
+	case !r.Passes(report.FailOn{Unknown: true}):
+		return CantTell
 	}
-	return CantTell
+	return InSync
 }
 
-// live runs a probe of its own, with the settling time for its limit, until both families are decided.
-func live(ctx context.Context, c *config.Config) (*report.Report, error) {
-	once := *c
-	once.StartupJitter, once.Conntrack = 0, false
-	sources, err := monitor.NewSources(&once, slog.New(slog.DiscardHandler), nil)
+// targetOf returns what --service names, if anything.
+func targetOf(c *config.Config) service.Target {
+	return cmp.Or(c.Check.Address, service.Target{Service: c.Check.Service})
+}
+
+// addRoutes lists where a target's traffic goes or, for the zero target, every Service's.
+func addRoutes(r *report.Report, judge *verdict.Judge, target service.Target) {
+	for _, f := range inet.Families() {
+		if c := judge.Comparison(f); c != nil && (r.Saved == nil || r.Saved.Given[f] && r.Saved.Partial[f] == "") {
+			r.Families[f].Routes = c.Routes(func(fe service.Frontend, o service.Owner) bool {
+				return target.IsZero() || target.Matches(fe, o)
+			})
+		}
+	}
+}
+
+func judgeFiles(ctx context.Context, c *config.Config) (*report.Report, error) {
+	s, err := load(ctx, c)
 	if err != nil {
 		return nil, err
 	}
-	sources.Options.StaleAfter, sources.Options.StaleAfterFixed = c.Check.Settle, true
-	if name := c.Check.Service; !name.IsZero() {
-		sources.Options.Routes = func(n service.Name) bool { return n == name }
+	judge := verdict.NewJudge(verdict.Settings{StaleAfterFixed: true, Ignored: c.IgnoreServices})
+	r := report.New(s, judge.Next(s, nil))
+	if !s.API.Given {
+		r.Notes = append(r.Notes, "with no --objects only the structure of the rules was checked, not whether they are current")
 	}
-	p := probe.New(sources.Options)
-	defer sources.Start(ctx, p.Run)()
+	for _, f := range r.Families {
+		if f.Omitted {
+			r.Notes = append(r.Notes, fmt.Sprintf("no %v rules were given", f.IPFamily))
+		}
+	}
+	if target := targetOf(c); !target.IsZero() || !s.API.Given {
+		addRoutes(r, judge, target)
+	}
+	book := ruletext.NewBook(s.Saved.Text)
+	r.RuleText = map[ruleset.RuleRef]string{}
+	for _, ref := range r.Rules() {
+		r.RuleText[ref] = book.Text(ctx, ref)
+	}
+	return r, nil
+}
+
+// judgeNode runs a probe of its own, with the settling time for its limit, until both families are decided.
+func judgeNode(ctx context.Context, c *config.Config) (*report.Report, error) {
+	logger := slog.New(slog.DiscardHandler)
+	node, err := live.New(c, logger, nil)
+	if err != nil {
+		return nil, err
+	}
+	o := probe.Options{Node: node, NodeName: c.NodeName, Logger: logger, Settings: verdict.Settings{
+		StaleAfter: c.Check.Settle, StaleAfterFixed: true, MinReadAge: c.StaleAfter, Ignored: c.IgnoreServices,
+	}}
+	if target := targetOf(c); !target.IsZero() {
+		o.Inspect = func(r *report.Report, judge *verdict.Judge) { addRoutes(r, judge, target) }
+	}
+	p := probe.New(o)
+	defer node.Start(ctx, p.Run)()
 
 	deadline := time.Now().Add(c.Check.Settle + patience)
 	r := p.Report()
 	for ; slices.ContainsFunc(r.Families[:], undecided) && time.Now().Before(deadline); r = p.Report() {
-		if !source.Sleep(ctx, 50*time.Millisecond) {
-			return nil, errors.New("interrupted")
+		if !source.Sleep(ctx, lookEvery) {
+			return nil, errInterrupted
 		}
 	}
 	result := *r
 	result.Transitions = nil
 	if c.Conntrack {
-		if counts, err := conntrack.Read(ctx, r.StaleFlow); err == nil {
-			for f := range result.Families {
-				result.Families[f].Conntrack = &counts[f]
-			}
-		}
+		addConntrack(ctx, &result)
 	}
 	return &result, nil
 }
 
-func undecided(f report.Family) bool { return f.Provisional }
+func undecided(f report.Family) bool {
+	return f.Provisional || f.State().Passes() && f.Unanswered > 0 || f.State() != verdict.Unknown && f.YoungBlocks
+}
+
+func addConntrack(ctx context.Context, r *report.Report) {
+	start := time.Now()
+	counts, err := conntrack.Read(ctx, r.FlowJudge())
+	reading := conntrack.Reading{Status: source.Status{}.Record(start, err), Families: counts}
+	if r.AddConntrack(reading); err != nil {
+		r.Notes = append(r.Notes, fmt.Sprintf("stale UDP flows were not looked for: %v", reading.Status.Err))
+	}
+}

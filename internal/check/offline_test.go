@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
-	"syscall"
 	"testing"
 
 	"golang.org/x/text/encoding/unicode"
@@ -21,7 +20,7 @@ func TestMain(m *testing.M) { lab.Main(m) }
 
 const captures = "../testdata/kube-proxy-1.36/"
 
-func capture(t *testing.T, name string) string {
+func captured(t *testing.T, name string) string {
 	text, err := os.ReadFile(captures + name)
 	if err != nil {
 		t.Fatal(err)
@@ -79,8 +78,8 @@ func edit(t *testing.T, text, pattern, replacement string) string {
 
 func TestCapturesAreHealthyHoweverSaved(t *testing.T) {
 	for name, clean := range map[string]string{
-		"iptables": capture(t, "ipv6.iptables") + capture(t, "ipv4.iptables"),
-		"nftables": capture(t, "nftables.nft"),
+		"iptables": captured(t, "ipv6.iptables") + captured(t, "ipv4.iptables"),
+		"nftables": captured(t, "nftables.nft"),
 	} {
 		utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(strings.ReplaceAll(clean, "\n", "\r\n"))
 		if err != nil {
@@ -101,13 +100,13 @@ func TestCapturesAreHealthyHoweverSaved(t *testing.T) {
 
 // 1.37 writes a plain DNAT where 1.36 has a map of one.
 func TestPlainDNATLayout(t *testing.T) {
-	text := edit(t, capture(t, "nftables.nft"), `dnat ip to numgen random mod 1 map \{ 0 : (\S+) \. (\d+) \}`, "dnat to $1:$2")
+	text := edit(t, captured(t, "nftables.nft"), `dnat ip to numgen random mod 1 map \{ 0 : (\S+) \. (\d+) \}`, "dnat to $1:$2")
 	text = edit(t, text, `dnat ip6 to numgen random mod 1 map \{ 0 : (\S+) \. (\d+) \}`, "dnat to [$1]:$2")
 	expect(t, "1.37", text, true, InSync, "IPv4 is correct", "IPv6 is correct")
 }
 
 func TestDamagedDumps(t *testing.T) {
-	v4, v6, nft := capture(t, "ipv4.iptables"), capture(t, "ipv6.iptables"), capture(t, "nftables.nft")
+	v4, v6, nft := captured(t, "ipv4.iptables"), captured(t, "ipv6.iptables"), captured(t, "nftables.nft")
 	unhooked := edit(t, v4, `-A OUTPUT -m comment --comment "kubernetes service portals" -j KUBE-SERVICES\n`, "") + v6
 	natOnly := edit(t, v4, `(?s)^.*\*nat`, "*nat") + v6
 	cases := []struct {
@@ -136,7 +135,7 @@ func TestDamagedDumps(t *testing.T) {
 		{"nft syntax", edit(t, nft, `jump firewall-check`, "leap firewall-check"), false, CantTell, `dump:313: nft can't load`},
 		{"nft include", edit(t, nft, `jump masquerading`, `include "/dev/null"`), false, CantTell, `dump:351: this is an nft script`},
 		{"two nodes", v4 + v4, false, CantTell, `dump:\d+: .*given twice`},
-		{"not rules", capture(t, "objects.json"), false, CantTell, `dump:1: not the output of`},
+		{"not rules", captured(t, "objects.json"), false, CantTell, `dump:1: not the output of`},
 	}
 	for _, c := range cases {
 		expect(t, c.name, c.rules, c.objects, c.code, c.phrase)
@@ -168,14 +167,8 @@ func TestServiceAsJSON(t *testing.T) {
 
 func TestNoPrivilegesAreNeeded(t *testing.T) {
 	for _, name := range []string{"ipv4.iptables", "nftables.nft"} {
-		cmd := exec.CommandContext(t.Context(), lab.ExporterBinary(t), "check", "--rules", "-")
-		cmd.Stdin = strings.NewReader(capture(t, name))
-		// A user other than root loses every capability at exec.
-		cmd.SysProcAttr = &syscall.SysProcAttr{
-			Cloneflags:  syscall.CLONE_NEWUSER,
-			UidMappings: []syscall.SysProcIDMap{{ContainerID: 1000, HostID: os.Getuid(), Size: 1}},
-			GidMappings: []syscall.SysProcIDMap{{ContainerID: 1000, HostID: os.Getgid(), Size: 1}},
-		}
+		cmd := unprivileged(t, "check", "--rules", "-")
+		cmd.Stdin = strings.NewReader(captured(t, name))
 		if out, err := cmd.CombinedOutput(); err != nil || !strings.Contains(string(out), "IPv4 is sound") {
 			t.Errorf("%s: %v\n%.500s", name, err, out)
 		}

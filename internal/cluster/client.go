@@ -1,240 +1,182 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
-	"net"
 	"net/http"
-	"net/http/httptrace"
 	"net/url"
-	"strconv"
 	"strings"
-	"sync/atomic"
+	"sync"
 	"time"
 
 	"github.com/prometheus/common/version"
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/transport"
+	clienttransport "k8s.io/client-go/transport"
+
+	"proxyhealth_exporter/internal/source"
 )
 
-// client makes GET requests with client-go's credentials over a transport of
-// its own: client-go's is shared, pings too seldom, and hides its connections.
+// maxRetryAfter bounds how long one answer can keep the exporter from asking again.
+const maxRetryAfter = 2 * time.Minute
+
+var errSilent = errors.New("the API server did not answer in time")
+
+// client lists and watches through client-go's REST client. It knows three types, so that the binary does not carry
+// every API group.
 type client struct {
-	cfg    *rest.Config
-	timing timing
-	base   *url.URL
-	http   *http.Client
-	pool   atomic.Pointer[http.Transport]
+	*transport
+	base *url.URL
+	rest *rest.RESTClient
+
+	mu        sync.Mutex
+	notBefore time.Time // the end of the latest Retry-After
 }
 
 func newClient(cfg *rest.Config, t timing) (*client, error) {
+	scheme := runtime.NewScheme()
+	scheme.AddKnownTypes(corev1.SchemeGroupVersion, &corev1.Service{}, &corev1.Node{})
+	scheme.AddKnownTypes(discoveryv1.SchemeGroupVersion, &discoveryv1.EndpointSlice{})
+	metav1.AddToGroupVersion(scheme, corev1.SchemeGroupVersion)
+
 	cfg = rest.CopyConfig(cfg)
 	cfg.UserAgent = strings.TrimSuffix("proxyhealth_exporter/"+version.Version, "/")
+	cfg.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	cfg.AcceptContentTypes = runtime.ContentTypeProtobuf + ", " + runtime.ContentTypeJSON
+	cfg.QPS = -1 // every caller has a pace of its own
 	if cfg.BearerTokenFile != "" {
 		// Unlike the default wrapper, this one rereads the file after a 401.
-		cfg.Wrap(transport.ResettableTokenSourceWrapTransport(transport.NewCachedFileTokenSource(cfg.BearerTokenFile)))
+		cfg.Wrap(clienttransport.ResettableTokenSourceWrapTransport(
+			clienttransport.NewCachedFileTokenSource(cfg.BearerTokenFile)))
 		cfg.BearerToken, cfg.BearerTokenFile = "", ""
 	}
 	base, _, err := rest.DefaultServerUrlFor(cfg)
 	if err != nil {
 		return nil, err
 	}
-	c := &client{cfg: cfg, timing: t, base: base}
+	c := &client{transport: &transport{cfg: cfg, timing: t, servers: newServers(base)}, base: base}
 	if err := c.reconnect(); err != nil {
 		return nil, err
 	}
-	authenticated, err := rest.HTTPWrappersForConfig(cfg, c)
+	authenticated, err := rest.HTTPWrappersForConfig(cfg, c.transport)
 	if err != nil {
 		return nil, err
 	}
-	c.http = &http.Client{
+	c.rest, err = rest.UnversionedRESTClientForConfigAndClient(cfg, &http.Client{
 		Transport: authenticated,
 		// The wrappers would hand the token to any host.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-	}
-	return c, nil
+	})
+	return c, err
 }
 
-// reconnect gives later requests a new connection, with certificates read
-// afresh. Requests in flight keep the old one.
-func (c *client) reconnect() error {
-	old := c.pool.Load()
-	tlsConfig, err := rest.TLSConfigFor(c.cfg)
+// request leaves retries to the caller, because client-go's would hide from the view that the API is failing.
+func (c *client) request(k kind, o metav1.ListOptions) *rest.Request {
+	o.LabelSelector, o.FieldSelector = k.labels, k.fields
+	return c.rest.Get().AbsPath(k.group).NamespaceIfScoped(k.namespace, k.namespace != "").Resource(k.plural).
+		SpecificallyVersionedParams(&o, metav1.ParameterCodec, metav1.SchemeGroupVersion).MaxRetries(0)
+}
+
+// list reads a list object by object, passing each through keep. Call awaitTurn first.
+func (c *client) list(ctx context.Context, k kind, o metav1.ListOptions, keep func(item) item) (listing, error) {
+	ctx, x := observe(ctx)
+	body, err := c.request(k, o).Stream(ctx)
 	if err != nil {
-		if old == nil {
-			return fmt.Errorf("load the TLS certificates: %w", err)
-		}
-		tlsConfig = old.TLSClientConfig.Clone() // the files may be halfway through a rotation
+		return listing{}, c.failure(ctx, x, err)
 	}
-	proxy := c.cfg.Proxy
-	if proxy == nil {
-		proxy = utilnet.NewProxierWithNoProxyCIDR(http.ProxyFromEnvironment)
-	}
-	c.pool.Store(&http.Transport{
-		Proxy:               proxy,
-		DialContext:         c.dial,
-		TLSClientConfig:     tlsConfig,
-		TLSHandshakeTimeout: c.timing.connect,
-		IdleConnTimeout:     30 * time.Second,
-		DisableCompression:  c.cfg.DisableCompression,
-		ForceAttemptHTTP2:   true,
-		HTTP2: &http.HTTP2Config{
-			SendPingTimeout:           c.timing.ping,
-			PingTimeout:               c.timing.ping,
-			MaxReceiveBufferPerStream: 1 << 20,
-		},
+	defer body.Close()
+	var l listing
+	object := k.newObject()
+	meta, err := readList(body, func(decode decoder) error {
+		reset(object)
+		err := decode(object)
+		l.items = append(l.items, keep(k.trim(object)))
+		return err
 	})
-	if old != nil {
-		old.CloseIdleConnections()
+	l.version, l.next = revision(meta.ResourceVersion), meta.Continue
+	return l, c.failure(ctx, x, err)
+}
+
+// watch opens a watch. Call awaitTurn first.
+func (c *client) watch(ctx context.Context, k kind, o metav1.ListOptions) (watch.Interface, *exchange, error) {
+	ctx, x := observe(ctx)
+	o.Watch = true
+	events, err := c.request(k, o).Watch(ctx)
+	// Where the connection broke, client-go gives no error, and a watch that has already ended.
+	return events, x, c.failure(ctx, x, cmp.Or(x.err, err))
+}
+
+// failure returns the cause of a request's error, and takes note of a Retry-After.
+func (c *client) failure(ctx context.Context, x *exchange, err error) error {
+	if err == nil {
+		return nil
+	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	seconds, _ := apierrors.SuggestsClientDelay(err) // an error inside a watch has no header
+	if wait := min(max(x.retryAfter, time.Duration(seconds)*time.Second), maxRetryAfter); wait > 0 {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if until := time.Now().Add(source.Jitter(wait)); until.After(c.notBefore) {
+			c.notBefore = until
+		}
+	}
+	return cmp.Or(x.err, err) // without the URL, whose query differs at each try
+}
+
+// pause returns how much longer the server has asked to be left alone.
+func (c *client) pause() time.Duration {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return max(time.Until(c.notBefore), 0)
+}
+
+// awaitTurn waits out every Retry-After, whichever request it answered.
+func (c *client) awaitTurn(ctx context.Context) error {
+	for wait := c.pause(); wait > 0; wait = c.pause() {
+		if !source.Sleep(ctx, wait) {
+			return errors.New("the API server has asked for a pause")
+		}
 	}
 	return nil
 }
 
-// RoundTrip sends a request over the current connection.
-func (c *client) RoundTrip(r *http.Request) (*http.Response, error) {
-	return c.pool.Load().RoundTrip(r)
+// statusCode returns the HTTP code with which the server refused a request, or 0.
+func statusCode(err error) int {
+	// client-go dresses its own failure to read a watch as a 500.
+	e, ok := errors.AsType[*apierrors.StatusError](err)
+	if ok && !apierrors.HasStatusCause(err, "ClientWatchDecoding") {
+		return int(e.Status().Code)
+	}
+	return 0
 }
 
-func (c *client) dial(ctx context.Context, network, address string) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, c.timing.connect)
-	defer cancel()
-	dial := c.cfg.Dial
-	if dial == nil {
-		dial = new(net.Dialer).DialContext
-	}
-	conn, err := dial(ctx, network, address)
-	if err != nil {
-		return nil, err
-	}
-	return &heardConn{Conn: conn, opened: time.Now()}, nil
+// expired reports whether the server can't serve the version that was asked for, so that only a list will help.
+func expired(err error) bool {
+	return statusCode(err) == http.StatusGone || apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge)
 }
 
-// heardConn remembers when its peer last sent anything, be it the answer to a ping.
-type heardConn struct {
-	net.Conn
-	opened time.Time
-	heard  atomic.Int64 // since opened, to stay on the monotonic clock
+// requestError is a failed request, as one line of bounded length.
+type requestError struct {
+	request string
+	cause   error
 }
 
-func (c *heardConn) Read(p []byte) (int, error) {
-	n, err := c.Conn.Read(p)
-	if n > 0 {
-		c.heard.Store(int64(time.Since(c.opened)))
-	}
-	return n, err
-}
+func (e *requestError) Unwrap() error { return e.cause }
 
-func (c *heardConn) lastHeard() time.Time { return c.opened.Add(time.Duration(c.heard.Load())) }
-
-// answer is a successful response.
-type answer struct {
-	body   io.ReadCloser
-	format format
-	conn   *heardConn
-	// pinged is false for HTTP/1, where a dead connection looks like a quiet one.
-	pinged bool
-}
-
-func (a *answer) close() { _ = a.body.Close() }
-
-func (c *client) get(ctx context.Context, path string, query url.Values) (*answer, error) {
-	var conn atomic.Pointer[heardConn]
-	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
-		conn.Store(underlying(info.Conn))
-	}})
-	u := c.base.JoinPath(path)
-	u.RawQuery = query.Encode()
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, u.String(), nil)
-	if err != nil {
-		return nil, err
+func (e *requestError) Error() string {
+	text := fmt.Sprintf("%.300s", oneLine(e.cause.Error()))
+	if code := statusCode(e.cause); code != 0 {
+		text = fmt.Sprintf("the API server answered %d %s: %s", code, http.StatusText(code), text)
 	}
-	req.Header.Set("Accept", runtime.ContentTypeProtobuf+", "+runtime.ContentTypeJSON)
-	resp, err := c.http.Do(req) //nolint:bodyclose // answer.close does it
-	if err != nil {
-		if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-			_ = c.reconnect() // the CA may have been rotated
-		}
-		return nil, errors.Unwrap(err) // without the URL, whose query differs at each try
-	}
-	a := &answer{body: resp.Body, format: jsonFormat{}, conn: conn.Load(), pinged: resp.ProtoMajor > 1}
-	if strings.HasPrefix(resp.Header.Get("Content-Type"), runtime.ContentTypeProtobuf) {
-		a.format = protobufFormat{}
-	}
-	if resp.StatusCode == http.StatusOK {
-		return a, nil
-	}
-	err = refusalOf(resp, a.format)
-	a.close()
-	if resp.StatusCode == http.StatusUnauthorized {
-		_ = c.reconnect() // a client certificate is shown only once for each connection
-	}
-	return nil, err
-}
-
-func underlying(conn net.Conn) *heardConn {
-	for {
-		switch c := conn.(type) {
-		case *heardConn:
-			return c
-		case *tls.Conn:
-			conn = c.NetConn()
-		default:
-			return &heardConn{opened: time.Now()}
-		}
-	}
-}
-
-// refusal is an error that the server gave, as a response or as a watch event.
-type refusal struct {
-	code       int
-	message    string
-	retryAfter time.Duration
-	// expired is set when the server can't serve the version that was asked for.
-	expired bool
-}
-
-func (e *refusal) Error() string {
-	text := fmt.Sprintf("the API server answered %d %s", e.code, http.StatusText(e.code))
-	if e.message == "" || e.message == http.StatusText(e.code) {
-		return text
-	}
-	return fmt.Sprintf("%s: %.300s", text, oneLine(e.message))
-}
-
-func newRefusal(s *metav1.Status) *refusal {
-	e := &refusal{code: int(s.Code), message: s.Message, expired: s.Code == http.StatusGone}
-	if s.Details != nil {
-		e.retryAfter = time.Duration(s.Details.RetryAfterSeconds) * time.Second
-		for _, cause := range s.Details.Causes {
-			e.expired = e.expired || cause.Type == metav1.CauseTypeResourceVersionTooLarge
-		}
-	}
-	return e
-}
-
-func refusalOf(resp *http.Response, f format) *refusal {
-	// The code is enough where the body is not a Status.
-	var status metav1.Status
-	body, _ := io.ReadAll(io.LimitReader(resp.Body, 16<<10))
-	_ = f.object(body, &status)
-	status.Code = int32(resp.StatusCode)
-	e := newRefusal(&status)
-	if seconds, err := strconv.ParseInt(resp.Header.Get("Retry-After"), 10, 32); err == nil {
-		e.retryAfter = time.Duration(seconds) * time.Second
-	}
-	return e
-}
-
-// asRefusal returns the refusal in err, or the zero one.
-func asRefusal(err error) refusal {
-	if e, ok := errors.AsType[*refusal](err); ok {
-		return *e
-	}
-	return refusal{}
+	return e.request + ": " + text
 }

@@ -14,7 +14,7 @@ import (
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
-	"k8s.io/client-go/transport"
+	clienttransport "k8s.io/client-go/transport"
 	"k8s.io/klog/v2"
 )
 
@@ -97,7 +97,7 @@ func fromFiles(paths []string, apiServer string) (*rest.Config, error) {
 
 func verify(cfg *rest.Config) error {
 	if cfg.BearerTokenFile != "" {
-		if _, err := transport.NewCachedFileTokenSource(cfg.BearerTokenFile).Token(); err != nil {
+		if _, err := clienttransport.NewCachedFileTokenSource(cfg.BearerTokenFile).Token(); err != nil {
 			return err
 		}
 	}

@@ -3,12 +3,12 @@ package cluster
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"proxyhealth_exporter/internal/service"
 )
@@ -16,10 +16,11 @@ import (
 // Confirm checks that the view of one Service is not behind the API server's,
 // so that the kernel is not blamed for the exporter's own lag. On success,
 // everything that the server knew at the call has been queued for Drain. On
-// failure the watches are restarted on a new connection.
+// failure the watches are restarted on a new connection, unless the server has
+// asked for a pause.
 //
 // The zero Name stands for a Service that the view lacks, and can't be listed.
-// Confirm then renews the watches, which replays whatever they have missed.
+// Confirm then tests the watch of Services, which replays whatever it has missed.
 //
 // Calls are rate-limited, and wait their turn.
 func (w *Watcher) Confirm(ctx context.Context, name service.Name) error {
@@ -34,35 +35,19 @@ func (w *Watcher) Confirm(ctx context.Context, name service.Name) error {
 	}
 	var err error
 	if name.IsZero() {
-		err = w.renew(ctx)
+		err = w.services.testDelivery(ctx)
 	} else {
 		err = w.compare(ctx, name)
 	}
-	if err != nil && ctx.Err() == nil {
+	if err != nil && ctx.Err() == nil && w.client.pause() == 0 {
 		w.restart(err)
 	}
 	return err
 }
 
-func (w *Watcher) renew(ctx context.Context) error {
-	asked := time.Now()
-	return w.await(ctx, w.timing.confirm+w.timing.settle, func() (err error) {
-		for _, f := range w.feeds() {
-			if f.current && !f.settled.Before(asked) {
-				continue
-			}
-			if a := f.attempt; a != nil && a.began.Before(asked) && !f.listing {
-				a.cancel(errRenew)
-			}
-			err = fmt.Errorf("the watch of %s could not be renewed", f.kind.plural)
-		}
-		return err
-	})
-}
-
 func (w *Watcher) compare(ctx context.Context, name service.Name) error {
-	services, slices := w.services.kind, w.slices.kind
-	services.fields = nameSelector(name.Name)
+	services, slices := w.services.kind.only(name), w.slices.kind
+	slices.namespace = name.Namespace
 	slices.labels += "," + discoveryv1.LabelServiceName + "=" + name.Name
 	audits := [...]*audit{{feed: w.services, kind: services, owner: name}, {feed: w.slices, kind: slices, owner: name}}
 	each := func(fn func(*audit)) {
@@ -75,17 +60,12 @@ func (w *Watcher) compare(ctx context.Context, name service.Name) error {
 	each((*audit).begin)
 	defer each(func(a *audit) { a.feed.store.departed = nil })
 
-	listCtx, cancel := context.WithTimeout(ctx, w.timing.confirm)
-	defer cancel()
 	var lists errgroup.Group
 	for _, a := range audits {
 		lists.Go(func() error {
-			l, err := w.list(listCtx, a.kind, name.Namespace, a.kind.query(), func(it item) item { return it })
-			if errors.Is(err, context.DeadlineExceeded) {
-				err = errSilent
-			}
+			l, err := w.listNow(ctx, a.kind)
 			if err != nil {
-				return fmt.Errorf("list the %s of %s: %w", a.kind.plural, name, err)
+				return &requestError{fmt.Sprintf("list the %s of %s", a.kind.plural, name), err}
 			}
 			a.listed, a.listVersion = l.versions(), l.version
 			return nil
@@ -100,13 +80,23 @@ func (w *Watcher) compare(ctx context.Context, name service.Name) error {
 		each(func(a *audit) {
 			switch {
 			case a.check() == nil:
-				a.feed.doubts = 0
+				a.feed.foundBehind = 0
 			case a.feed.current:
-				a.feed.doubts++
+				a.feed.foundBehind++
 			}
 		})
 	}
 	return err
+}
+
+// listNow makes a small list that shows the newest state.
+func (w *Watcher) listNow(ctx context.Context, k kind) (listing, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, w.timing.confirm, errSilent)
+	defer cancel()
+	if err := w.client.awaitTurn(ctx); err != nil {
+		return listing{}, err
+	}
+	return w.client.list(ctx, k, metav1.ListOptions{}, func(it item) item { return it })
 }
 
 // audit compares a store with a list of one Service's objects.
@@ -163,12 +153,12 @@ func (w *Watcher) restart(cause error) {
 	var running *feed
 	w.update(func() {
 		for _, f := range w.feeds() {
-			if a := f.attempt; a != nil && !f.listing {
-				if a.lasted {
+			if s := f.stream; s != nil && !s.listing {
+				if s.lasted {
 					f.knownAt = time.Now() // until the watch's end finds when it was last heard
 				}
 				f.current, running = false, f
-				a.cancel(errRestart)
+				s.cancel(errRenew)
 			}
 		}
 		if running != nil {

@@ -105,7 +105,7 @@ func testConfirmLost(t *testing.T, c *lab.Cluster) {
 
 func testConfirmUnnamed(t *testing.T, c *lab.Cluster) {
 	r := newRig(t, c, true)
-	r.timing.settle, r.timing.confirm = time.Second, 5*time.Second
+	r.timing.settle, r.timing.open = time.Second, 8*time.Second
 	r.start()
 	r.deafen()
 	c.Apply(t, lab.Service("cu"))
@@ -114,12 +114,12 @@ func testConfirmUnnamed(t *testing.T, c *lab.Cluster) {
 	r.must(r.Confirm(t.Context(), service.Name{}))
 	changes, v := r.Drain()
 	same(t, []string{"cu"}, describe("cu", changes))
-	if !current(nil, v) || len(r.seen()) != 6 || slices.ContainsFunc(r.seen()[3:], request.lists) {
+	if !current(nil, v) || len(r.seen()) != 6 || slices.ContainsFunc(r.seen()[3:], request.listsAll) {
 		t.Errorf("view %+v after %v", v, r.seen())
 	}
 
-	r.relay.Refuse()
-	r.refutes(service.Name{}, "could not be renewed")
+	r.deafen()
+	r.refutes(service.Name{}, "watches deliver nothing")
 }
 
 func testConfirmRefused(t *testing.T, c *lab.Cluster) {
@@ -143,11 +143,24 @@ func testConfirmRefused(t *testing.T, c *lab.Cluster) {
 	}
 }
 
+func testConfirmPaused(t *testing.T, c *lab.Cluster) {
+	r := newRig(t, c, true).start()
+	r.inject(pauseWith(http.StatusServiceUnavailable, "3"))
+	r.refutes(named("any"), "503")
+	r.inject(nil)
+	refused := r.seen()
+	r.must(r.Confirm(t.Context(), named("any")))
+	later := r.seen()[len(refused):]
+	if len(later) != 2 || later[0].at.Sub(refused[3].at) < 3*time.Second {
+		t.Errorf("want only two lists, three seconds later: %v, then %v", refused, later)
+	}
+}
+
 func TestAuditSeesARestoredEtcd(t *testing.T) {
 	f := newFeed(nil, serviceKind())
 	f.synced = true
 	name := named("web")
-	f.store.entries[name] = entry{value{service: &service.Service{Name: name}}, "1000"}
+	f.store.entries[name] = entry{value: value{service: &service.Service{Name: name}}, version: "1000"}
 	for _, listed := range []map[service.Name]revision{{name: "900"}, {}} {
 		a := audit{feed: f, owner: name, listed: listed, listVersion: "950"}
 		if a.begin(); a.check() == nil {

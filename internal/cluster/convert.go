@@ -37,6 +37,9 @@ func Service(s *corev1.Service) *service.Service {
 		HintsEnabled:  hintsEnabled(s.Annotations),
 		HeadlessLabel: has(s.Labels, corev1.IsHeadlessService),
 	}
+	if spec.Type == corev1.ServiceTypeLoadBalancer && out.ExternalLocal {
+		out.HealthCheckNodePort = portNumber(spec.HealthCheckNodePort)
+	}
 	for _, p := range spec.Ports {
 		if port, ok := newPort(p.Name, p.Protocol, p.Port); ok {
 			port.NodePort = portNumber(p.NodePort)

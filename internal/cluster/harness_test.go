@@ -48,6 +48,7 @@ type rig struct {
 	fault    fault
 	requests []request
 	deaf     chan struct{} // while not nil, watches deliver nothing until it is closed
+	slowness time.Duration // what each read from a watch takes
 
 	notified chan struct{}
 }
@@ -57,25 +58,49 @@ type request struct {
 	at time.Time
 }
 
-func (r request) lists() bool { return !r.Has("watch") || r.Has("sendInitialEvents") }
+func (r request) listsAll() bool {
+	return r.Has("sendInitialEvents") || !r.Has("watch") && !r.Has("fieldSelector")
+}
+
+// together runs the tests all at once, whatever -parallel says, since they mostly wait.
+func together(t *testing.T, c *lab.Cluster, tests map[string]func(*testing.T, *lab.Cluster)) {
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	for name, test := range tests {
+		wg.Go(func() { t.Run(name, func(t *testing.T) { test(t, c) }) })
+	}
+}
+
+func dialAPI(c *lab.Cluster) func(context.Context) (net.Conn, error) {
+	return func(ctx context.Context) (net.Conn, error) { return c.DialContext(ctx, "tcp", lab.APIAddr) }
+}
+
+// reverseProxy leads to the API server, and takes the body of each watch from spoil.
+func reverseProxy(c *lab.Cluster, spoil func(*http.Response) io.ReadCloser) *httputil.ReverseProxy {
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(c.CA)
+	return &httputil.ReverseProxy{
+		Rewrite: func(p *httputil.ProxyRequest) { p.SetURL(&url.URL{Scheme: "https", Host: lab.APIAddr}) },
+		Transport: &http.Transport{
+			DialContext: c.DialContext, TLSClientConfig: &tls.Config{RootCAs: roots}, DisableKeepAlives: true,
+		},
+		FlushInterval: -1, ErrorLog: log.New(io.Discard, "", 0),
+		ModifyResponse: func(resp *http.Response) error {
+			if resp.Request.URL.Query().Has("watch") {
+				resp.Body = spoil(resp)
+			}
+			return nil
+		},
+	}
+}
 
 // newRig prepares a Watcher. Its start method runs it.
 func newRig(t *testing.T, c *lab.Cluster, http2 bool) *rig {
 	dir := t.TempDir()
 	r := &rig{t: t, tokenFile: write(t, filepath.Join(dir, "token"), lab.ExporterToken), logFile: dir + "/log", notified: make(chan struct{}, 1)}
-	roots := x509.NewCertPool()
-	roots.AppendCertsFromPEM(c.CA)
-	upstream := &http.Transport{DialContext: c.DialContext, TLSClientConfig: &tls.Config{RootCAs: roots}, DisableKeepAlives: true}
-	proxy := &httputil.ReverseProxy{
-		Rewrite:   func(p *httputil.ProxyRequest) { p.SetURL(&url.URL{Scheme: "https", Host: lab.APIAddr}) },
-		Transport: upstream, FlushInterval: -1, ErrorLog: log.New(io.Discard, "", 0),
-		ModifyResponse: func(resp *http.Response) error {
-			if resp.Request.URL.Query().Has("watch") {
-				resp.Body = &watchBody{resp.Body, r, resp.Request.Context().Done()}
-			}
-			return nil
-		},
-	}
+	proxy := reverseProxy(c, func(resp *http.Response) io.ReadCloser {
+		return &watchBody{resp.Body, r, resp.Request.Context().Done()}
+	})
 	front := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		r.state.Lock()
 		r.requests = append(r.requests, request{req.URL.Query(), time.Now()})
@@ -133,10 +158,11 @@ type watchBody struct {
 }
 
 func (b *watchBody) Read(p []byte) (int, error) {
-	n, err := b.ReadCloser.Read(p)
+	n, err := b.ReadCloser.Read(p[:min(len(p), 512)]) // about one event
 	b.rig.state.Lock()
-	deaf := b.rig.deaf
+	deaf, slowness := b.rig.deaf, b.rig.slowness
 	b.rig.state.Unlock()
+	time.Sleep(slowness)
 	if deaf != nil {
 		select {
 		case <-deaf:

@@ -2,13 +2,12 @@ package cluster
 
 import (
 	"cmp"
-	"net/url"
 	"reflect"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"proxyhealth_exporter/internal/service"
 )
@@ -43,70 +42,21 @@ func (v value) owner() service.Name {
 type entry struct {
 	value
 	version revision
+	// written is when a server last recorded a change to the object's fields, in Unix seconds by that server's clock.
+	written int64
 }
 
-// item is an object as it came from the server.
+// item is a trimmed object. It is what the Reflector handles in place of the whole one.
 type item struct {
 	key service.Name
 	entry
 }
 
-func newItem(meta *metav1.ObjectMeta, v value) item {
-	return item{service.Name{Namespace: intern(meta.Namespace), Name: meta.Name}, entry{v, revision(meta.ResourceVersion)}}
-}
+func (it item) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
+func (it item) DeepCopyObject() runtime.Object   { return it } // nothing that it points to ever changes
 
-// kind says how to ask for one type of object, and how to read it.
-type kind struct {
-	group, plural  string
-	labels, fields string
-	decode         func(decoder) (item, *metav1.ObjectMeta, error)
-}
-
-func serviceKind() kind {
-	return kind{group: "api/v1", plural: "services", labels: "!" + labelProxyName,
-		decode: func(decode decoder) (item, *metav1.ObjectMeta, error) {
-			var s corev1.Service
-			err := decode(&s)
-			return newItem(&s.ObjectMeta, value{service: Service(&s)}), &s.ObjectMeta, err
-		}}
-}
-
-func sliceKind(nodeName string) kind {
-	return kind{group: "apis/discovery.k8s.io/v1", plural: "endpointslices", labels: "!" + corev1.IsHeadlessService,
-		decode: func(decode decoder) (item, *metav1.ObjectMeta, error) {
-			var s discoveryv1.EndpointSlice
-			err := decode(&s)
-			return newItem(&s.ObjectMeta, value{slice: Slice(&s, nodeName)}), &s.ObjectMeta, err
-		}}
-}
-
-func nodeKind(name string) kind {
-	return kind{group: "api/v1", plural: "nodes", fields: nameSelector(name),
-		decode: func(decode decoder) (item, *metav1.ObjectMeta, error) {
-			var n corev1.Node
-			err := decode(&n)
-			return newItem(&n.ObjectMeta, value{node: Node(&n)}), &n.ObjectMeta, err
-		}}
-}
-
-func nameSelector(name string) string { return "metadata.name=" + name }
-
-func (k kind) path(namespace string) string {
-	if namespace == "" {
-		return k.group + "/" + k.plural
-	}
-	return k.group + "/namespaces/" + url.PathEscape(namespace) + "/" + k.plural
-}
-
-func (k kind) query() url.Values {
-	q := url.Values{}
-	if k.labels != "" {
-		q.Set("labelSelector", k.labels)
-	}
-	if k.fields != "" {
-		q.Set("fieldSelector", k.fields)
-	}
-	return q
+func (it item) GetObjectMeta() metav1.Object {
+	return &metav1.ObjectMeta{Namespace: it.key.Namespace, Name: it.key.Name, ResourceVersion: string(it.version)}
 }
 
 // store holds the objects of one kind that call for rules. Its methods append
@@ -170,6 +120,7 @@ func (s *store) replace(queue []service.Change, l listing) []service.Change {
 type listing struct {
 	items   []item
 	version revision
+	next    string // the token for the next page, if there is one
 }
 
 // versions returns the version of each listed object that calls for rules.

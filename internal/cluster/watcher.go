@@ -1,8 +1,11 @@
 // Package cluster follows the Services, the EndpointSlices and this Node, with
 // the rights of system:node-proxier.
 //
-// It does not use client-go's informers. They keep whole objects, and they hide
-// the one thing that a verdict depends on: whether the view is current.
+// client-go's Reflector lists and watches, and each object is trimmed to what decides rules as it arrives. What this
+// package adds is the one thing that a verdict depends on and a Reflector does not tell: whether the view is current.
+// It has three sources for that. Each watch must be open on a connection that answers pings (watch.go). A watch that
+// delivers nothing, or delivers late, is tested (delivery.go). And before the kernel is blamed, the Service in question
+// is listed and compared with the view (confirm.go).
 package cluster
 
 import (
@@ -47,10 +50,10 @@ type View struct {
 type timing struct {
 	ping       time.Duration // the silence before a ping, and the wait for its answer
 	connect    time.Duration // for a dial, and for a handshake
-	open       time.Duration // for a watch's response headers
+	open       time.Duration // for a watch's response headers, and for an event to arrive
 	settle     time.Duration // how long a resumed watch must last to count as current
 	maxBackoff time.Duration
-	lifetime   time.Duration // of a watch, before jitter
+	quiet      time.Duration // how long a watch may deliver nothing before it is tested
 	unpinged   time.Duration // the lifetime of a watch over HTTP/1
 	confirmGap time.Duration
 	confirm    time.Duration // for a confirmation's requests
@@ -65,7 +68,7 @@ func newTiming(staleAfter time.Duration) timing {
 		open:       share(2, 5*time.Second, 30*time.Second),
 		settle:     share(8, 250*time.Millisecond, time.Second),
 		maxBackoff: share(6, 500*time.Millisecond, 30*time.Second),
-		lifetime:   4 * time.Minute,
+		quiet:      bookmarkInterval + 10*time.Second,
 		unpinged:   share(2, 2*time.Second, 30*time.Second),
 		confirmGap: share(6, 500*time.Millisecond, 10*time.Second),
 		confirm:    share(2, 3*time.Second, 5*time.Second),
@@ -87,6 +90,7 @@ type Watcher struct {
 	mu      sync.Mutex // guards what follows, and each feed's state
 	queue   []service.Change
 	errors  uint64
+	blocked bool          // watches have delivered nothing, and no list has been asked for since
 	logged  string        // the kind of failure last logged, until the view is current again
 	changed chan struct{} // when not nil, closed at the next update
 }
@@ -111,7 +115,8 @@ func New(cfg *rest.Config, o Options) (*Watcher, error) {
 		confirmTurn: make(chan struct{}, 1),
 		confirmRate: rate.NewLimiter(rate.Every(t.confirmGap), 2), // one for each family
 	}
-	w.services, w.slices, w.node = newFeed(w, serviceKind()), newFeed(w, sliceKind(o.NodeName)), newFeed(w, nodeKind(o.NodeName))
+	w.services, w.slices = newFeed(w, serviceKind()), newFeed(w, sliceKind(o.NodeName))
+	w.node = newFeed(w, nodeKind(o.NodeName))
 	return w, nil
 }
 
@@ -124,10 +129,23 @@ func (w *Watcher) Run(ctx context.Context) {
 	}
 	var wg sync.WaitGroup
 	for _, f := range w.feeds() {
-		wg.Go(func() { f.run(ctx) })
+		go f.reflect(ctx) // not waited for, since a Reflector can sleep through the end of its context
+		wg.Go(func() { f.superviseDelivery(ctx) })
 	}
 	wg.Wait()
 	w.client.pool.Load().CloseIdleConnections()
+}
+
+// followServers passes on the API servers' own addresses. The first time, it moves the watches off the ClusterIP.
+// The caller holds the lock.
+func (w *Watcher) followServers() {
+	svc, slice := w.services.store.entries[apiService()].service, w.slices.store.entries[apiService()].slice
+	if w.view().Synced && w.client.servers.learn(svc, slice) {
+		_ = w.client.reconnect()
+		for _, f := range w.feeds() {
+			f.renewWatch()
+		}
+	}
 }
 
 // Drain returns every change since the last call, in order, and the view that
@@ -148,14 +166,23 @@ func (w *Watcher) view() View {
 	v := View{Synced: true, Status: source.Status{Errors: w.errors}}
 	for _, f := range w.feeds() {
 		v.Synced = v.Synced && f.synced
-		v.Status.Err = cmp.Or(v.Status.Err, f.err)
+		v.Status.Err = cmp.Or(v.Status.Err, f.err, f.delivery.err)
 		v.Status.Took = max(v.Status.Took, f.listTook)
-		if !f.current && (v.BehindSince.IsZero() || f.knownAt.Before(v.BehindSince)) {
-			v.BehindSince = f.knownAt
+		if !f.current {
+			v.BehindSince = earliest(v.BehindSince, f.knownAt)
 		}
+		v.BehindSince = earliest(v.BehindSince, f.delivery.failingSince)
 	}
 	v.Status.Tried = v.Synced || v.Status.Err != nil
 	return v
+}
+
+// earliest returns the earlier of two times, of which a zero one is none.
+func earliest(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
 }
 
 // update runs fn under the lock, then tells those who wait for its effects.
@@ -185,7 +212,7 @@ func (w *Watcher) update(fn func()) {
 
 // report counts a failure and logs it, unless one like it has been logged.
 func (w *Watcher) report(err error) {
-	class := fmt.Sprint("status ", asRefusal(err).code)
+	class := fmt.Sprint("status ", statusCode(err))
 	var repeated bool
 	w.update(func() {
 		w.errors++

@@ -5,8 +5,8 @@ import (
 	"io"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -21,17 +21,14 @@ import (
 func TestWatcher(t *testing.T) {
 	t.Parallel()
 	c := lab.NewStreaming(t)
-	var wg sync.WaitGroup
-	defer wg.Wait()
-	for name, test := range map[string]func(*testing.T, *lab.Cluster){
+	together(t, c, map[string]func(*testing.T, *lab.Cluster){
 		"changes": testChanges, "formats": testFormats, "expired": testExpired, "throttled": testThrottled,
 		"token": testToken, "silent": testSilent, "flapping": testFlapping, "renewal": testRenewal,
 		"confirm behind": testConfirmBehind, "confirm busy": testConfirmBusy, "confirm lost": testConfirmLost,
 		"confirm unnamed": testConfirmUnnamed, "confirm refused": testConfirmRefused,
-	} {
-		// They mostly wait, so all run at once, whatever -parallel says.
-		wg.Go(func() { t.Run(name, func(t *testing.T) { test(t, c) }) })
-	}
+		"confirm paused": testConfirmPaused, "resumes": testResumes, "deaf": testDeaf, "late": testLate,
+		"idle": testIdle, "busy": testBusy, "servers": testServers,
+	})
 }
 
 func testChanges(t *testing.T, c *lab.Cluster) {
@@ -99,9 +96,10 @@ func testExpired(t *testing.T, c *lab.Cluster) {
 	c.Delete(t, lab.Slice("ex", inet.IPv4))
 	c.Apply(t, lab.Slice("ex", inet.IPv6, 1, 2))
 	r.inject(func(w http.ResponseWriter, req *http.Request) bool {
-		resumes := req.URL.Query().Has("resourceVersion")
+		resumes := !req.URL.Query().Has("sendInitialEvents")
 		if resumes {
-			_, _ = io.WriteString(w, `{"type":"ERROR","object":{"kind":"Status","code":410,"reason":"Expired"}}`)
+			w.Header().Set("Content-Type", "application/json")
+			_, _ = io.WriteString(w, `{"type":"ERROR","object":{"apiVersion":"v1","kind":"Status","code":410,"reason":"Expired"}}`)
 		}
 		return resumes
 	})
@@ -111,25 +109,44 @@ func testExpired(t *testing.T, c *lab.Cluster) {
 	r.expect("ex")
 }
 
-func testThrottled(t *testing.T, c *lab.Cluster) {
-	r := newRig(t, c, true)
-	r.inject(func(w http.ResponseWriter, _ *http.Request) bool {
-		w.Header().Set("Retry-After", "2")
-		w.WriteHeader(http.StatusTooManyRequests)
+func pauseWith(code int, seconds string) fault {
+	return func(w http.ResponseWriter, _ *http.Request) bool {
+		w.Header().Set("Retry-After", seconds)
+		w.WriteHeader(code)
 		return true
-	})
-	r.run()
-	_, v := r.until("", func(_ []string, v View) bool { return v.Status.Errors >= 3 })
-	if v.Synced || v.BehindSince.IsZero() || !v.Status.Tried || !strings.Contains(v.Status.Err.Error(), "429") {
-		t.Errorf("view %+v", v)
 	}
-	r.inject(nil)
-	r.until("", current)
-	if seen := r.seen(); len(seen) < 6 || seen[3].at.Sub(seen[0].at) < 2*time.Second {
-		t.Errorf("want three requests, and three more two seconds later: %v", seen)
+}
+
+func testThrottled(t *testing.T, c *lab.Cluster) {
+	for _, code := range []int{429, 500, 503, 504} {
+		r := newRig(t, c, true)
+		r.inject(pauseWith(code, "2"))
+		r.run()
+		_, v := r.until("", func(_ []string, v View) bool { return v.Status.Errors > 0 })
+		if v.Synced || v.BehindSince.IsZero() || !strings.Contains(v.Status.Err.Error(), strconv.Itoa(code)) {
+			t.Errorf("%d: view %+v", code, v)
+		}
+		r.inject(nil)
+		r.until("", current)
+		if seen := r.seen(); len(seen) < 4 || seen[3].at.Sub(seen[0].at) < 2*time.Second {
+			t.Errorf("%d: want one request for each kind, and no more for two seconds: %v", code, seen)
+		}
+		if n := strings.Count(r.log(), "level=WARN"); n != 1 {
+			t.Errorf("%d: %d warnings", code, n)
+		}
 	}
-	if n := strings.Count(r.log(), "level=WARN"); n != 1 {
-		t.Errorf("%d warnings", n)
+}
+
+// A break in the network must not make every node list again.
+func testResumes(t *testing.T, c *lab.Cluster) {
+	r := newRig(t, c, true).start()
+	r.relay.Refuse()
+	r.until("", func(_ []string, v View) bool { return v.Status.Errors > 3 })
+	c.Apply(t, lab.Service("rs"))
+	r.relay.Resume()
+	r.expect("rs", "rs")
+	if slices.ContainsFunc(r.seen()[3:], request.listsAll) {
+		t.Errorf("requests %v", r.seen())
 	}
 }
 
@@ -193,7 +210,13 @@ func testFlapping(t *testing.T, c *lab.Cluster) {
 
 func testRenewal(t *testing.T, c *lab.Cluster) {
 	r := newRig(t, c, true)
-	r.timing.lifetime, r.timing.settle = 4*time.Second, 2*time.Second
+	r.timing.settle = 2 * time.Second
+	r.inject(func(_ http.ResponseWriter, req *http.Request) bool {
+		q := req.URL.Query()
+		q.Set("timeoutSeconds", "5")
+		req.URL.RawQuery = q.Encode()
+		return false
+	})
 	r.start()
 	for i := 0; len(r.seen()) < 9; i++ {
 		c.Apply(t, lab.Slice("rn", inet.IPv4, make([]int, 1+i%2)...))
@@ -205,7 +228,7 @@ func testRenewal(t *testing.T, c *lab.Cluster) {
 		})
 		time.Sleep(100 * time.Millisecond)
 	}
-	if slices.ContainsFunc(r.seen()[3:], request.lists) || r.relay.Connections() > 3 {
+	if slices.ContainsFunc(r.seen()[3:], request.listsAll) || r.relay.Connections() > 3 {
 		t.Errorf("%d connections for %v", r.relay.Connections(), r.seen())
 	}
 }

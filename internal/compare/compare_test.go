@@ -6,30 +6,38 @@ import (
 	"testing"
 	"time"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/iptsave"
-	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/snapshot"
 )
 
 // story drives a comparison of one Service with one endpoint, a second at a time.
 type story struct {
 	*testing.T
-	*Family
+	*Comparison
 	start, now time.Time
+	rules      snapshot.Rules
 	in         Input
-	last       Summary
+	got        Summary
 	samples    []time.Duration
 }
 
+func cart(protocol inet.Protocol) *service.Service {
+	return &service.Service{
+		Name:       service.Name{Namespace: "shop", Name: "cart"},
+		ClusterIPs: inet.PerFamily[netip.Addr]{netip.MustParseAddr("10.96.0.1")},
+		Ports:      []service.Port{{Protocol: protocol, Port: 80}},
+	}
+}
+
 func newStory(t *testing.T) *story {
-	s := &story{T: t, start: time.Unix(1000, 0), now: time.Unix(1000, 0)}
-	s.Family = New(inet.IPv4, nil, func(d time.Duration) { s.samples = append(s.samples, d) })
-	s.in = Input{View: Listed, StaleAfter: time.Minute, Facts: service.Facts{Node: &service.Node{}}}
-	s.Apply(service.Change{Service: &service.Service{
-		Name: s.name(), ClusterIPs: inet.PerFamily[netip.Addr]{netip.MustParseAddr("10.96.0.1")}, Ports: []service.Port{{Protocol: inet.TCP, Port: 80}},
-	}})
-	return s.api(1).kernel(1).compare()
+	s := &story{T: t, start: time.Unix(1000, 0), now: time.Unix(1000, 0), Comparison: New(inet.IPv4, nil)}
+	s.in = Input{StaleAfter: time.Minute}
+	s.rules.Backends = []dataplane.Backend{dataplane.BackendLegacy}
+	s.Apply(service.Change{Service: cart(inet.TCP)})
+	return s.api(1).write(1).compare()
 }
 
 func (s *story) name() service.Name { return service.Name{Namespace: "shop", Name: "cart"} }
@@ -42,13 +50,14 @@ func (s *story) tick() time.Time {
 func (s *story) api(endpoint byte) *story {
 	at := s.tick()
 	s.Apply(service.Change{At: at, Slice: &service.Slice{
-		Name: "cart-1", Service: s.name(), Triggered: at, Ports: []service.Port{{Protocol: inet.TCP, Port: 80}},
+		Name: "cart-1", Service: s.name(), Triggered: at,
+		Ports:     []service.Port{{Protocol: inet.TCP, Port: 80}, {Protocol: inet.UDP, Port: 80}},
 		Endpoints: []service.Endpoint{{Addr: netip.AddrFrom4([4]byte{10, 0, 0, endpoint}), Ready: true}},
 	}})
 	return s
 }
 
-func (s *story) kernel(endpoint byte) *story {
+func (s *story) write(endpoint byte) *story {
 	dumps, err := iptsave.ParseDumps(fmt.Sprintf(`*nat
 :PREROUTING ACCEPT [0:0]
 :OUTPUT ACCEPT [0:0]
@@ -60,13 +69,16 @@ COMMIT`, endpoint))
 	if err != nil {
 		s.Fatal(err)
 	}
-	s.in.Tables, s.in.Changed = dumps[0].Tables, map[ruleset.Backend]time.Time{ruleset.BackendLegacy: s.tick()}
+	s.rules.Tables, s.rules.Changed = dumps[0].Tables, s.tick()
 	return s
 }
 
 func (s *story) compare() *story {
-	s.in.Now = s.now
-	s.last = s.Compare(s.in)
+	s.rules.Status.AsOf = s.now
+	s.in.Snapshot = &snapshot.Snapshot{At: s.now, API: snapshot.API{Given: true, Synced: true, Node: &service.Node{}}}
+	s.in.Rules[inet.IPv4] = []snapshot.Rules{s.rules}
+	s.got = s.Compare(s.in)
+	s.samples = append(s.samples, s.got.Programmed...)
 	return s
 }
 
@@ -75,8 +87,8 @@ func (s *story) wrongFor(want int) *story {
 	s.Helper()
 	s.compare()
 	got := -1
-	if len(s.last.Mismatches) > 0 {
-		got = int(s.now.Sub(s.last.Mismatches[0].Since).Seconds())
+	if len(s.got.Mismatches) > 0 {
+		got = int(s.got.Mismatches[0].Age(s.now).Seconds())
 	}
 	if got != want {
 		s.Errorf("at %v the age is %d, want %d", s.now.Sub(s.start), got, want)
@@ -84,105 +96,166 @@ func (s *story) wrongFor(want int) *story {
 	return s
 }
 
-// drift confirms every suspect, and checks the count.
-func (s *story) drift(want uint64) {
+// drift confirms every event, and checks the count.
+func (s *story) drifted(want uint64) {
 	s.Helper()
 	s.now = s.now.Add(driftGrace)
-	for suspect, name := s.NextSuspect(s.now); suspect != nil; suspect, name = s.NextSuspect(s.now) {
-		s.Convict(suspect, name)
+	for s.compare(); s.got.UnconfirmedDrift != nil; s.compare() {
+		s.in.Confirmed = &Confirmation{Service: *s.got.UnconfirmedDrift, At: s.now}
 	}
-	if got := s.compare().last.DriftEvents; got != want {
+	if got := s.got.DriftEvents; got != want {
 		s.Errorf("%d drift events, want %d", got, want)
 	}
 }
 
 func TestAStuckKernelAgesThroughFurtherChanges(t *testing.T) {
 	s := newStory(t).wrongFor(-1).api(2).wrongFor(0).api(3).api(4).wrongFor(2)
-	if m := s.last.Mismatches[0]; m.Reason != service.StaleEndpoint || m.Service != s.name() || s.last.EndpointsPending != 1 || s.last.ServicesPending != 0 {
-		t.Errorf("got %+v, with %d endpoint and %d Service changes pending", m, s.last.EndpointsPending, s.last.ServicesPending)
+	if m := s.got.Mismatches[0]; m.Reason != service.StaleEndpoint || m.Service != s.name() || s.got.EndpointsPending != 1 || s.got.ServicesPending != 0 {
+		t.Errorf("got %+v, with %d endpoint and %d Service changes pending", m, s.got.EndpointsPending, s.got.ServicesPending)
 	}
-	s.kernel(4).wrongFor(-1).drift(0)
+	s.write(4).wrongFor(-1).drifted(0)
 }
 
 func TestAKernelOneStepBehindStaysYoung(t *testing.T) {
 	s := newStory(t).api(2)
 	for n := byte(3); n < 20; n++ {
-		s.api(n).kernel(n - 1).wrongFor(1)
+		s.api(n).write(n - 1).wrongFor(1)
 	}
-	s.drift(0)
+	s.drifted(0)
 }
 
 func TestAKernelRewrittenButNeverRightlyKeepsAgeing(t *testing.T) {
-	newStory(t).api(2).wrongFor(0).kernel(8).wrongFor(1).kernel(9).wrongFor(2).kernel(1).wrongFor(3)
+	newStory(t).api(2).wrongFor(0).write(8).wrongFor(1).write(9).wrongFor(2).write(1).wrongFor(3)
 }
 
 func TestAReturnToAnOlderStateIsNoProgress(t *testing.T) {
-	newStory(t).api(2).api(3).api(4).kernel(3).wrongFor(1).kernel(2).wrongFor(2)
+	newStory(t).api(2).api(3).api(4).write(3).wrongFor(1).write(2).wrongFor(2)
 }
 
 func TestDrift(t *testing.T) {
-	newStory(t).kernel(9).wrongFor(0).kernel(1).wrongFor(-1).drift(1)
-	newStory(t).kernel(9).compare().kernel(1).compare().kernel(9).compare().drift(2)
+	newStory(t).write(9).wrongFor(0).write(1).wrongFor(-1).drifted(1)
+	newStory(t).write(9).compare().write(1).compare().write(9).compare().drifted(2)
 	// kube-proxy heard from the API first.
-	newStory(t).kernel(2).wrongFor(0).api(2).wrongFor(-1).drift(0)
+	newStory(t).write(2).wrongFor(0).api(2).wrongFor(-1).drifted(0)
 	// It wrote a change that had been undone meanwhile.
-	newStory(t).api(2).api(1).wrongFor(-1).kernel(2).wrongFor(0).kernel(1).wrongFor(-1).drift(0)
+	newStory(t).api(2).api(1).wrongFor(-1).write(2).wrongFor(0).write(1).wrongFor(-1).drifted(0)
 	// The same, but all that was seen of it is a state between two commits.
-	newStory(t).api(2).compare().api(1).compare().kernel(9).wrongFor(0).kernel(1).wrongFor(-1).drift(0)
+	newStory(t).api(2).compare().api(1).compare().write(9).wrongFor(0).write(1).wrongFor(-1).drifted(0)
 	// Damage right after a change that has arrived is drift all the same.
-	newStory(t).api(2).compare().kernel(2).compare().kernel(9).compare().drift(1)
-	newStory(t).kernel(2).compare().api(2).compare().kernel(9).compare().drift(1)
+	newStory(t).api(2).compare().write(2).compare().write(9).compare().drifted(1)
+	newStory(t).write(2).compare().api(2).compare().write(9).compare().drifted(1)
 }
 
 func TestGenerationsAndLatency(t *testing.T) {
 	s := newStory(t)
-	first := s.last.Generation
-	if s.kernel(1).compare(); s.last.Generation != first {
+	first := s.got.Generation
+	if s.write(1).compare(); s.got.Generation != first {
 		t.Error("an identical rewrite advanced the generation")
 	}
-	s.api(2).compare().api(3).compare().kernel(2).compare().kernel(3).compare()
-	if got := fmt.Sprint(s.samples); got != "[2s 2s]" || s.last.Generation != first+2 {
-		t.Errorf("samples %s and %d generations, want two of each, and none for the first list", got, s.last.Generation-first)
+	s.api(2).compare().api(3).compare().write(2).compare().write(3).compare()
+	if got := fmt.Sprint(s.samples); got != "[2s 2s]" || s.got.Generation != first+2 {
+		t.Errorf("samples %s and %d generations, want two of each, and none for the first list", got, s.got.Generation-first)
 	}
 }
 
 func TestWhatIsFoundAfterBlindnessMayBeOld(t *testing.T) {
 	s := newStory(t).api(2)
 	s.in.Blind = true
-	if !s.compare().last.Mismatches[0].Inherited {
+	if !s.compare().got.Mismatches[0].Inherited {
 		t.Error("the mismatch passes for new")
 	}
 	s.in.Blind = false
-	if s.api(3).kernel(2).compare().last.Mismatches[0].Inherited {
+	if s.api(3).write(2).compare().got.Mismatches[0].Inherited {
 		t.Error("the mismatch is still in doubt, though the kernel has moved on")
 	}
 }
 
 func TestNothingIsKeptOfADeletedService(t *testing.T) {
 	s := newStory(t)
-	state := s.services[s.name()]
+	state := s.wanted.services[s.name()]
 	s.Apply(service.Change{At: s.tick(), Deleted: true, Slice: state.slices[0]})
 	s.Apply(service.Change{At: s.tick(), Deleted: true, Service: state.service})
-	if m := s.compare().last.Mismatches[0]; m.Reason != service.StaleService || m.Service != s.name() {
+	if m := s.compare().got.Mismatches[0]; m.Reason != service.StaleService || m.Service != s.name() {
 		t.Errorf("got %+v, want stale_service under the Service's name", m)
 	}
-	s.in.Tables = nil
+	s.rules.Tables = nil
 	s.compare().now = s.now.Add(2 * time.Hour)
-	if s.compare(); len(s.fronts)+len(s.services)+len(s.remembering)+len(s.clusterIPs)+len(s.wantedIPs) != 0 || s.last.Used {
-		t.Errorf("%d frontends and %d Services are left, and used is %v", len(s.fronts), len(s.services), s.last.Used)
+	s.compare()
+	kept := len(s.frontends.all) + len(s.wanted.services) + s.wanted.history.size + len(s.totals.clusterIPs) + len(s.wanted.clusterIPs)
+	if kept != 0 || s.got.Used {
+		t.Errorf("%d frontends and %d Services are left, and used is %v", len(s.frontends.all), len(s.wanted.services), s.got.Used)
 	}
 }
 
-func TestFlowsToAnEndpointJustRemovedAreExcused(t *testing.T) {
-	dst, old, current := netip.MustParseAddrPort("10.96.0.10:53"), netip.MustParseAddrPort("10.0.0.1:53"), netip.MustParseAddrPort("10.0.0.2:53")
-	removed := time.Unix(1000, 0)
-	serving := func(e netip.AddrPort) []*service.Want { return []*service.Want{{Serving: []netip.AddrPort{e}}} }
-	flows := Flows{dst: {{wants: serving(current)}, {wants: serving(old), until: removed}}}
-	before, after := removed.Add(-time.Second), removed.Add(time.Second)
-	if flows.Stale(dst, old, before) || flows.Stale(dst, current, after) || flows.Stale(old, old, after) {
-		t.Error("a flow within the grace, to a current endpoint, or to no Service is stale")
+func (s *story) wait(d time.Duration) *story {
+	s.now = s.now.Add(d)
+	return s.compare()
+}
+
+func TestABriefAgreementTakesOnlyItsLengthOffTheAge(t *testing.T) {
+	s := newStory(t).api(2).compare().wait(49 * time.Second).api(1).wrongFor(-1).api(2).wrongFor(49).wait(12 * time.Second)
+	if m := s.got.Mismatches[0]; !m.Overdue(s.now, time.Minute) {
+		t.Errorf("not overdue: %+v", m)
 	}
-	if !flows.Stale(dst, old, after) || !flows.Stale(dst, dst, before) {
-		t.Error("a flow past the grace, or one that bypasses DNAT, is not stale")
+	// It stays on the list through the next agreement, until that has lasted.
+	s.api(1).wrongFor(62).wait(30 * time.Second).wrongFor(62).wait(time.Second).wrongFor(-1)
+}
+
+func TestOnlyAnEndpointThatWasOneIsSaidToBeRemoved(t *testing.T) {
+	for name, s := range map[string]*story{
+		"edited":             newStory(t).write(9).compare(),
+		"edited, then moved": newStory(t).write(9).compare().api(2).compare(),
+		"moved, then edited": newStory(t).api(2).compare().write(9).compare(),
+	} {
+		if m := s.got.Mismatches[0]; !m.APIChanged.IsZero() {
+			t.Errorf("%s: the API is said to have changed at %v", name, m.APIChanged)
+		}
 	}
+	if s := newStory(t).api(2).compare(); !s.got.Mismatches[0].APIChanged.Equal(s.now) || !s.got.Mismatches[0].OneChange {
+		t.Errorf("got %+v, want one change at %v", s.got.Mismatches[0], s.now)
+	}
+}
+
+func TestHistoryIsBoundedAndForgettingIsNoAlarm(t *testing.T) {
+	s := newStory(t).api(2).compare()
+	large := &service.Slice{Name: "cart-2", Service: s.name(), Endpoints: make([]service.Endpoint, 50_000)}
+	for n := range byte(40) {
+		s.Apply(service.Change{At: s.now, Slice: large}) // it has no ports, so it is cheap to derive
+		large.Name = "cart-1"
+		s.Apply(service.Change{At: s.now, Slice: large})
+		s.api(3 + n)
+	}
+	if size := s.wanted.history.size; size > maxHistorySize || len(s.wanted.history.states) > 40 {
+		t.Errorf("%d states of %d bytes are remembered", len(s.wanted.history.states), size)
+	}
+	if m := s.write(3).compare().got.Mismatches[0]; !m.Inherited || m.Age(s.now) > 20*time.Second {
+		t.Errorf("a forgotten state counts as no progress: %+v", m)
+	}
+}
+
+func TestStaleUDPFlows(t *testing.T) {
+	s := newStory(t)
+	dst, other := netip.MustParseAddrPort("10.96.0.1:80"), netip.MustParseAddrPort("192.0.2.1:80")
+	expect := func(when string, from netip.AddrPort, want bool) {
+		t.Helper()
+		judge := s.got.UDP.Judge(s.now, time.Minute)
+		if judge(dst, from) != want || judge(other, from) {
+			t.Errorf("%s: a flow answered from %v is stale: %v", when, from, !want)
+		}
+	}
+	first, second := netip.MustParseAddrPort("10.0.0.1:80"), netip.MustParseAddrPort("10.0.0.2:80")
+	s.Apply(service.Change{At: s.tick(), Service: cart(inet.UDP)})
+	s.wait(time.Minute).api(2).compare()
+	expect("just after a change", first, false)
+	expect("just after a change", second, false)
+	expect("without DNAT", dst, true)
+	s.wait(flowGrace)
+	expect("past the grace", first, true)
+
+	s.Apply(service.Change{At: s.tick(), Deleted: true, Service: cart(inet.UDP)})
+	s.compare()
+	expect("just after the deletion", second, false)
+	s.wait(time.Hour)
+	expect("long after the deletion", second, true)
+	expect("long after the deletion", dst, false)
 }

@@ -9,99 +9,98 @@ import (
 
 const (
 	// driftGrace is how long the exporter's watch gets to explain a change to the rules.
-	driftGrace  = 2 * time.Second
-	maxSuspects = 32
+	driftGrace     = 2 * time.Second
+	maxUnconfirmed = 32
+	// maxChanges bounds the history of each family.
+	maxChanges = 25
 )
 
-// Suspect is a moment at which correct rules went wrong with no API change.
-// kube-proxy may only have heard from the API first, so it counts as drift once
-// the exporter's view is shown to be current and still has no such change.
-type Suspect struct {
+// drift counts the times that correct rules went wrong with no API change, and keeps their history.
+//
+// kube-proxy may simply have heard of a change before the exporter did. So an event
+// counts only once the exporter's view is confirmed, and still holds no such change.
+type drift struct {
+	// events holds those that are not yet confirmed, oldest first.
+	events []*driftEvent
+	count  uint64
+
+	// changes is oldest first. It is replaced, never changed.
+	changes []Change
+	// lastCommit is the newest that an earlier pass has seen.
+	lastCommit uint64
+	// lastWriter is the process that last wrote to this family's tables.
+	lastWriter uint32
+}
+
+// driftEvent is one act that broke the rules. It may have taken several commits.
+type driftEvent struct {
 	at time.Time
-	// certain is set when the ruleset's structure was damaged, which no API change explains.
-	certain bool
-	fronts  map[*front]bool
+	// confirmed is set from the start when no API change could explain the event, as with a removed hook.
+	confirmed bool
+	// frontends holds those that no API change has explained so far.
+	frontends map[*frontend]bool
+	// changes enter the history if the event is confirmed.
+	changes []Change
 }
 
-func (f *Family) suspect(p *pass) *Suspect {
-	if p.suspect == nil {
-		p.suspect = &Suspect{at: p.Now, fronts: map[*front]bool{}}
-		f.suspects = append(f.suspects, p.suspect)
+// current returns the last event while it is young and unrepaired, and otherwise a new one.
+func (d *drift) current(now time.Time) *driftEvent {
+	if n := len(d.events); n > 0 {
+		last := d.events[n-1]
+		repaired := slices.ContainsFunc(last.changes, func(c Change) bool { return c.Effect == Repaired })
+		if n == maxUnconfirmed || now.Sub(last.at) < driftGrace && !repaired {
+			return last
+		}
 	}
-	return p.suspect
+	e := &driftEvent{at: now, frontends: map[*frontend]bool{}}
+	d.events = append(d.events, e)
+	return e
 }
 
-// ongoing returns the last suspect while it is young and unrepaired, since one act can take several commits.
-func (f *Family) ongoing(now time.Time) *Suspect {
-	n := len(f.suspects)
-	if n == 0 {
-		return nil
+// explained clears a frontend whose change the API accounts for.
+func (d *drift) explained(fr *frontend) {
+	for _, e := range d.events {
+		delete(e.frontends, fr)
 	}
-	last := f.suspects[n-1]
-	if n == maxSuspects {
-		return last
-	}
-	if now.Sub(last.at) < driftGrace {
-		for fr := range last.fronts {
-			if fr.mismatch != nil {
-				return last
+}
+
+// settle counts the events that are confirmed, and drops those that were explained.
+func (d *drift) settle(p *pass) {
+	d.events = slices.DeleteFunc(d.events, func(e *driftEvent) bool {
+		if c := p.Confirmed; c != nil && !c.At.Before(e.at) {
+			for fr := range e.frontends {
+				e.confirmed = e.confirmed || fr.owner.Service == c.Service
 			}
 		}
-	}
-	return nil
-}
-
-// inFlight reports whether kube-proxy may still be working through a change to
-// the frontend's Service. Even one that came to nothing can lead it through
-// states that the exporter never derived: it commits its tables one by one, and
-// may hear of a Service and its slices in another order.
-func (f *Family) inFlight(fr *front, p *pass) bool {
-	var changed time.Time
-	if n := len(fr.history); n > 0 {
-		changed = fr.history[n-1].until
-	}
-	if s := f.services[fr.owner.Service]; s != nil && s.changed.After(changed) {
-		changed = s.changed
-	}
-	return changed.After(fr.caughtUp) && p.Now.Sub(changed) <= p.StaleAfter
-}
-
-func (f *Family) accuse(fr *front, p *pass) {
-	s := f.suspect(p)
-	s.fronts[fr], s.certain = true, s.certain || f.view == NoAPI
-}
-
-// acquit clears a frontend whose change the API has explained.
-func (f *Family) acquit(fr *front) {
-	for _, s := range f.suspects {
-		delete(s.fronts, fr)
-	}
-}
-
-// NextSuspect counts the drift that needs no confirmation. It returns the oldest
-// suspect that does, or nil, and a Service of which the view must be shown current.
-func (f *Family) NextSuspect(now time.Time) (*Suspect, service.Name) {
-	f.suspects = slices.DeleteFunc(f.suspects, func(s *Suspect) bool {
-		if s.certain && now.Sub(s.at) >= driftGrace {
-			f.summary.DriftEvents++
+		if e.confirmed && p.At.Sub(e.at) >= driftGrace {
+			d.count++
+			d.record(e.changes...)
 			return true
 		}
-		return !s.certain && len(s.fronts) == 0
+		return !e.confirmed && len(e.frontends) == 0
 	})
-	for _, s := range f.suspects {
-		if now.Sub(s.at) < driftGrace {
-			break
-		}
-		for fr := range s.fronts {
-			return s, fr.owner.Service
-		}
-	}
-	return nil, service.Name{}
 }
 
-// Convict counts a suspect as drift if it still stands, now that the view of its Service was shown current.
-func (f *Family) Convict(s *Suspect, name service.Name) {
-	for fr := range s.fronts {
-		s.certain = s.certain || fr.owner.Service == name
+// unconfirmed returns a Service whose view must be confirmed for the oldest event to count, or nil.
+func (d *drift) unconfirmed(now time.Time) (name *service.Name) {
+	if len(d.events) == 0 || now.Sub(d.events[0].at) < driftGrace {
+		return nil
+	}
+	for fr := range d.events[0].frontends {
+		// A known name is cheaper to confirm, and the choice must not depend on the map's order.
+		if s := fr.owner.Service; name == nil || s.Compare(*name) > 0 {
+			name = &s
+		}
+	}
+	return name
+}
+
+func (d *drift) record(changes ...Change) {
+	for _, c := range changes {
+		if n := len(d.changes); n > 0 {
+			c.Number = d.changes[n-1].Number
+		}
+		c.Number++
+		d.changes = append(slices.Clone(d.changes[max(len(d.changes)+1-maxChanges, 0):]), c)
 	}
 }

@@ -1,171 +1,96 @@
 package compare
 
 import (
-	"slices"
+	"cmp"
 	"time"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/trace"
 )
 
-// front is one frontend in both tables.
-type front struct {
-	service.Frontend
-	// owner is the last known, so that a deleted Service keeps its name.
-	owner service.Owner
-	wants []*service.Want
-	// history holds earlier wants, oldest first. The last unjudged of them were superseded since the last pass.
-	history  []past
-	unjudged int
-	causes   cause
-
-	// actual is the row as last judged, and written is when it came to be.
-	actual  *service.Actual
-	written time.Time
-	// caughtUp is when the kernel last showed, by a write, that it had the frontend's latest state.
-	caughtUp time.Time
-	// mismatch is the primary ruleset's, and shadow a leftover's.
-	mismatch, shadow *Mismatch
-	contribution
-}
-
-// past is what was wanted until some time.
-type past struct {
-	wants []*service.Want
-	until time.Time
-}
-
-// Mismatch is a frontend that is wrong. It is replaced, never changed.
-type Mismatch struct {
-	Frontend service.Frontend
-	service.Owner
-	service.Diff
-	// Since is when the frontend went wrong, or when the wanted state that the
-	// kernel has most lately reached was superseded.
-	Since time.Time
-	// Inherited is set when it was already wrong when first seen, so it may be older.
-	Inherited bool
-	// Leftover is the backend of the second ruleset, for the reason shadowed.
-	Leftover ruleset.Backend
-	// APIChanged is when the API last changed the frontend, as far as that is known.
-	APIChanged time.Time
-	// OneChange is set when that one change is all that the kernel lacks.
-	OneChange bool
-	causes    cause
-}
-
-func (f *Family) judge(fr *front, p *pass) {
-	primary := f.installs[f.primary]
-	row := primary.tracer.Row(fr.Frontend)
-	rewritten := fr.actual == nil || !fr.actual.Equal(row.Actual)
-	if fr.actual = row.Actual; rewritten {
-		fr.written = p.Changed[f.primary]
+// judgeChanged judges each frontend that changed on either side since the last pass.
+func (c *Comparison) judgeChanged(p *pass) {
+	if len(c.frontends.dirty) == 0 {
+		return
 	}
-	switch {
-	case len(fr.wants) > 0:
-		fr.owner = fr.wants[0].Owner
-	case row.Declared && (!row.Owner.Service.IsZero() && row.Owner.Service != fr.owner.Service || fr.owner.Service.IsZero()):
-		fr.owner = row.Owner
-	}
+	dirty := c.frontends.dirty
+	c.frontends.dirty = map[*frontend]bool{}
 
-	q := service.Question{Wants: fr.wants, Actual: row.Actual, Declared: row.Declared, Unhooked: primary.fault.Reason == service.Unhooked}
-	diff, was := f.diff(fr, row, q), fr.mismatch
-	var explained bool
-	fr.mismatch, explained = f.age(fr, was, diff, q, p)
-	switch {
-	case explained:
-		f.acquit(fr)
-	case fr.mismatch == nil && (rewritten || was != nil && was.causes == 0):
-		fr.caughtUp = p.Now
-	case was == nil && fr.mismatch != nil && rewritten && !p.blameless && !f.inFlight(fr, p):
-		f.accuse(fr, p)
-	}
-	f.judgeLeftovers(fr, p)
-
-	if fr.mismatch == nil {
-		fr.causes = 0
-	}
-	fr.unjudged = 0
-	wrong := fr.mismatch != nil || fr.shadow != nil
-	f.resort = f.resort || wrong || f.wrong[fr]
-	if delete(f.wrong, fr); wrong {
-		f.wrong[fr] = true
-	}
-	f.contribute(fr, f.contributionOf(fr, diff))
-	f.release(fr)
-}
-
-// exempt reports whether a frontend is not to be judged.
-func (f *Family) exempt(fr *front) bool {
-	return slices.Contains(f.ignored, fr.owner.Service) || len(fr.wants) == 0 && f.site.Excludes(fr.Addr)
-}
-
-func (f *Family) diff(fr *front, row *trace.Row, q service.Question) service.Diff {
-	switch {
-	case f.exempt(fr) || row.Actual.Obstacle != "":
-	case len(fr.wants) == 0 && row.Actual.Redundant && f.wantedIPs[fr.Addr] > 0:
-		// nftables mode rejects every other port of a ClusterIP anyway.
-	case f.view == Listed:
-		return service.Compare(q, f.site)
-	case f.view == NoAPI && row.Declared:
-		return service.Inspect(row.Actual, row.Owner.Kind)
-	}
-	return service.Diff{}
-}
-
-// age returns the mismatch that follows old, or nil, and whether the kernel holds a state that was once wanted.
-func (f *Family) age(fr *front, old *Mismatch, diff service.Diff, q service.Question, p *pass) (_ *Mismatch, explained bool) {
-	if diff.Reason == "" {
-		return nil, false
-	}
-	m := &Mismatch{Frontend: fr.Frontend, Owner: fr.owner, Diff: diff, Since: p.Now, Inherited: p.inherited, causes: fr.causes}
-	switch {
-	case old != nil:
-		m.Since, m.Inherited = old.Since, old.Inherited
-	case fr.unjudged > 0:
-		m.Since = fr.history[len(fr.history)-fr.unjudged].until
-	}
-	m.OneChange = old == nil && fr.unjudged == 1 || old != nil && old.OneChange && fr.unjudged == 0
-	m.APIChanged = f.apiChanged(fr, old, p)
-	for _, earlier := range slices.Backward(fr.history) {
-		if q.Wants = earlier.wants; !service.Satisfied(q, f.site) {
+	// Those that differ wait, so that each Service's history is searched once for all of its frontends.
+	type pair struct{ own, shadow *finding } // shadow is nil where no leftover has, or had, a say
+	var waiting []pair
+	var differing []*finding
+	for fr := range dirty {
+		own, shadow := c.examine(fr, p), c.examineLeftovers(fr, p)
+		if own.diff.Reason == "" && shadow.diff.Reason == "" {
+			c.conclude(&own, &shadow, p)
 			continue
 		}
-		if earlier.until.After(m.Since) {
-			m.Since, m.Inherited = earlier.until, p.inherited
+		both := pair{own: new(own)}
+		if shadow.diff.Reason != "" || shadow.old != nil {
+			both.shadow = new(shadow)
 		}
-		return m, true
-	}
-	return m, false
-}
-
-func (f *Family) apiChanged(fr *front, old *Mismatch, p *pass) (at time.Time) {
-	switch s := f.services[fr.owner.Service]; {
-	case fr.causes != 0 && len(fr.history) > 0:
-		return fr.history[len(fr.history)-1].until
-	case old != nil:
-		return old.APIChanged
-	case s != nil && p.inherited:
-		for _, slice := range s.slices {
-			if slice.Triggered.After(at) {
-				at = slice.Triggered
+		waiting = append(waiting, both)
+		for _, f := range [...]*finding{both.own, both.shadow} {
+			if f != nil && f.diff.Reason != "" {
+				differing = append(differing, f)
 			}
 		}
 	}
-	return at
+	c.searchHistory(differing)
+	for _, both := range waiting {
+		c.conclude(both.own, cmp.Or(both.shadow, &finding{frontend: both.own.frontend}), p)
+	}
 }
 
-// judgeLeftovers finds a second ruleset that would take the frontend's traffic elsewhere.
-func (f *Family) judgeLeftovers(fr *front, p *pass) {
-	old := fr.shadow
-	fr.shadow = nil
-	if len(f.installs) == 1 || f.view == Listing || f.exempt(fr) {
-		return
+// examine compares a frontend's row in the backend in use with what is wanted.
+func (c *Comparison) examine(fr *frontend, p *pass) finding {
+	primary := c.kernel.inUse()
+	row := primary.tracer.Row(fr.Frontend)
+	f := finding{frontend: fr, old: fr.mismatch, first: fr.actual == nil}
+	f.rewritten = f.first || !fr.actual.Equal(row.Actual)
+	if fr.actual = row.Actual; f.rewritten {
+		fr.written = primary.changedAt
 	}
-	for _, b := range ruleset.Backends() {
-		in := f.installs[b]
-		if in == nil || b == f.primary {
+	switch named := !row.Owner.Service.IsZero(); {
+	case len(fr.wants) > 0:
+		fr.owner = fr.wants[0].Owner
+	case row.Declared && (named && row.Owner.Service != fr.owner.Service || fr.owner.Service.IsZero()):
+		fr.owner = row.Owner
+	}
+	f.question = c.question(fr, row)
+
+	switch {
+	case c.exempt(fr) || row.Actual.Untraceable != nil:
+	case len(fr.wants) == 0 && row.Actual.Redundant && c.wanted.clusterIPs[fr.Addr] > 0:
+		// nftables mode rejects every other port of a ClusterIP anyway.
+	case p.view == Listed:
+		f.diff = service.Compare(f.question, c.kernel.site)
+	case p.view == NoAPI && row.Declared:
+		f.diff = service.Inspect(row.Actual, row.Owner.Kind)
+	}
+	return f
+}
+
+func (c *Comparison) question(fr *frontend, row *trace.Row) service.Question {
+	unhooked := c.kernel.inUse().fault.Reason == service.Unhooked
+	return service.Question{Wants: fr.wants, Actual: row.Actual, Declared: row.Declared, Unhooked: unhooked}
+}
+
+// examineLeftovers looks for a second ruleset that would take the frontend's traffic elsewhere.
+func (c *Comparison) examineLeftovers(fr *frontend, p *pass) finding {
+	f := finding{frontend: fr, old: fr.shadow}
+	if f.old != nil {
+		in := c.kernel.installs[f.old.Leftover]
+		f.rewritten = in == nil || in.changed || f.old.Leftover == c.kernel.primary
+	}
+	if len(c.kernel.installs) == 1 || p.view == Listing || c.exempt(fr) {
+		return f
+	}
+	for _, b := range dataplane.Backends() {
+		in := c.kernel.installs[b]
+		if in == nil || b == c.kernel.primary {
 			continue
 		}
 		row := in.tracer.Peek(fr.Frontend)
@@ -173,18 +98,58 @@ func (f *Family) judgeLeftovers(fr *front, p *pass) {
 			continue
 		}
 		q := service.Question{Wants: fr.wants, Actual: row.Actual, Leftover: true}
-		if f.view == NoAPI {
+		if p.view == NoAPI {
 			q.Wants = service.Imitate(fr.actual)
 		}
-		diff := service.Compare(q, f.site)
-		if diff.Reason == "" {
-			continue
+		if diff := service.Compare(q, c.kernel.site); diff.Reason != "" {
+			if diff.Reason = service.Shadowed; fr.owner.Service.IsZero() {
+				fr.owner = row.Owner
+			}
+			f.question, f.diff, f.leftover, f.rewritten = q, diff, b, f.rewritten || in.changed
+			break
 		}
-		if diff.Reason = service.Shadowed; fr.owner.Service.IsZero() {
-			fr.owner = row.Owner
-		}
-		fr.shadow, _ = f.age(fr, old, diff, q, p)
-		fr.shadow.Leftover, fr.shadow.causes = b, 0
-		return
 	}
+	return f
+}
+
+// conclude records a frontend's findings.
+func (c *Comparison) conclude(own, shadow *finding, p *pass) {
+	fr, wasWrong := own.frontend, own.wrong()
+	m := own.next(p)
+	wrong := own.diff.Reason != ""
+	switch {
+	case wrong && own.held.known():
+		c.drift.explained(fr)
+	case wrong && !wasWrong && own.rewritten && !p.restarted && !c.inFlight(fr, p):
+		p.edits.broke = append(p.edits.broke, fr)
+	case wrong && m.Inherited && m.APIChanged.IsZero() && own.first:
+		m.APIChanged = c.wanted.lastTriggered(m)
+	case !wrong && (own.rewritten || wasWrong && own.old.causes == 0):
+		fr.caughtUp = p.At
+		if wasWrong && own.rewritten && !p.restarted {
+			p.edits.noteRepair(fr, own.old, p)
+		}
+	}
+	c.frontends.setMismatches(fr, m, shadow.next(p))
+	p.edits.noteOther(shadow.old, fr.shadow, shadow.rewritten && fr.unjudged == 0, p)
+	c.updateBlocks(fr, !own.first && fr.unjudged == 0, p)
+
+	if !wrong {
+		fr.causes = 0
+	}
+	fr.unjudged, fr.firstUnjudged = 0, time.Time{}
+	c.totals.replace(fr, c.countsOf(fr, own.diff))
+	c.release(fr)
+}
+
+// inFlight reports whether kube-proxy may still be working through a change to
+// the frontend's Service. Even one that came to nothing can lead it through
+// states that the exporter never derived: it commits its tables one by one, and
+// may hear of a Service and its slices in another order.
+func (c *Comparison) inFlight(fr *frontend, p *pass) bool {
+	changed := fr.changed
+	if s := c.wanted.services[fr.owner.Service]; s != nil {
+		changed = later(changed, s.changed)
+	}
+	return changed.After(fr.caughtUp) && p.At.Sub(changed) <= p.StaleAfter
 }

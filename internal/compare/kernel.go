@@ -2,9 +2,11 @@ package compare
 
 import (
 	"cmp"
+	"net/netip"
 	"slices"
 	"time"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/trace"
@@ -14,18 +16,33 @@ import (
 type kernel struct {
 	// primary is the backend that kube-proxy is taken to be writing. It stays
 	// in installs when its rules vanish; any other there is a leftover.
-	primary  ruleset.Backend
-	installs map[ruleset.Backend]*install
-	site     service.Site
-	mode     service.Mode // as kube-proxy last gave it
+	primary  dataplane.Backend
+	installs map[dataplane.Backend]*install
+	// sharedSite is a copy of site that earlier states can keep.
+	site       service.Site
+	sharedSite *service.Site
+	mode       service.Mode // as kube-proxy last gave it
+	// gates is what NodePortGates gave for gatesFrom. Finding it reads the whole dispatch chain.
+	gates     []netip.Addr
+	gatesFrom []*ruleset.Table
 	// seen is set once the primary has had rules.
 	seen bool
+	// tables is every reader's, and moved is set when they differ from the last pass's.
+	tables []*ruleset.Table
+	moved  bool
+
+	// generation counts the changes in effect to the Service rules, of which the last was at changedAt.
+	generation uint64
+	changedAt  time.Time
 }
 
+// install is one backend's ruleset.
 type install struct {
-	trace.Installation
+	dataplane.Installation
 	tracer *trace.Tracer
 	census []trace.Census
+	// changedAt is when its reader last saw any table change.
+	changedAt time.Time
 	// changed is set when the latest update changed its Service rules in effect.
 	changed bool
 	// moved is set when the latest update brought any new table of its own.
@@ -34,195 +51,161 @@ type install struct {
 	fault trace.Fault
 }
 
-func modeOf(b ruleset.Backend) service.Mode {
-	switch b {
-	case ruleset.BackendNFTables:
-		return service.ModeNFTables
-	case ruleset.BackendIPVS:
-		return service.ModeIPVS
-	default:
-		return service.ModeIPTables
-	}
-}
+func newKernel() kernel { return kernel{installs: map[dataplane.Backend]*install{}} }
 
-// follow takes in the kernel's tables and the site. It reports whether the
-// ground of the comparison moved: the primary backend, or the site.
-func (f *Family) follow(in Input, first bool) (moved bool) {
-	found := map[ruleset.Backend]trace.Installation{}
-	for _, b := range ruleset.Backends() {
-		found[b] = trace.Find(b, f.family, in.Tables)
+func (k *kernel) inUse() *install { return k.installs[k.primary] }
+
+func (k *kernel) setSite(site service.Site) { k.site, k.sharedSite = site, &site }
+
+// found is every backend's tables, whether or not they hold rules of kube-proxy's.
+type found map[dataplane.Backend]dataplane.Installation
+
+// follow takes in the kernel's tables and the site. It reports whether the backend in use, or the site, changed.
+func (c *Comparison) follow(p *pass, first bool) (restarted bool) {
+	k, mode, all := &c.kernel, p.KubeProxy.Proxy.Mode, found{}
+	tables := p.Tables(c.family)
+	k.tables, k.moved = tables, !slices.Equal(tables, k.tables)
+	for _, b := range dataplane.Backends() {
+		all[b] = dataplane.Find(b, c.family, tables)
 	}
-	if f.primary == "" {
-		f.primary = firstPrimary(found, in.Facts.Proxy.Mode)
-		f.site = f.siteOf(in, found)
+	if k.primary == "" {
+		k.primary = all.likeliest(mode)
+		k.setSite(c.siteOf(p, all))
 	}
-	vote := first || f.mode != in.Facts.Proxy.Mode
-	f.mode = in.Facts.Proxy.Mode
-	for b, installation := range found {
-		vote = f.update(b, installation, in) || vote
+	choose := first || k.mode != mode
+	k.mode = mode
+	for b, installation := range all {
+		choose = c.update(b, installation, p) || choose
 	}
-	if moved = f.resite(in, found); first && !moved {
-		f.rederive(in.Now, false)
+	if restarted = c.followSite(p, all); first && !restarted {
+		c.deriveAll(p, nil)
 	}
-	if vote && f.elect() {
-		f.seen, f.suspects, moved = false, nil, true
-		for b, installation := range found { // lets go of a former primary that has no rules
-			if !installation.Present() && b != f.primary {
-				delete(f.installs, b)
+	if choose && c.chooseBackend(p) {
+		k.seen, c.drift.events, restarted = false, nil, true
+		for b, installation := range all { // lets go of a former primary that has no rules
+			if !installation.Present() && b != k.primary {
+				delete(k.installs, b)
 			}
 		}
-		f.resite(in, found)
-		f.touchAll()
+		c.followSite(p, all)
+		c.frontends.touchAll()
 	}
-	primary := f.installs[f.primary]
-	f.seen = f.seen || primary.Present()
-	if primary.changed {
-		f.summary.Generation++
-		f.summary.RulesChanged = in.Changed[f.primary]
+	primary := k.inUse()
+	if k.seen = k.seen || primary.Present(); primary.changed {
+		k.generation, k.changedAt = k.generation+1, primary.changedAt
 	}
-	return moved
+	return restarted
 }
 
-func firstPrimary(found map[ruleset.Backend]trace.Installation, mode service.Mode) ruleset.Backend {
-	backends := ruleset.Backends()
-	return slices.MinFunc(backends[:], func(a, b ruleset.Backend) int {
-		return cmp.Or(falseLast(modeOf(a) == mode, modeOf(b) == mode), falseLast(found[a].Present(), found[b].Present()))
-	})
-}
-
-func falseLast(a, b bool) int {
-	switch {
-	case a == b:
-		return 0
-	case a:
-		return -1
+// likeliest guesses the backend in use, before any rules have been traced.
+func (all found) likeliest(mode service.Mode) dataplane.Backend {
+	var candidates []dataplane.Candidate
+	for _, b := range dataplane.Backends() {
+		candidates = append(candidates, dataplane.Candidate{Installation: all[b]})
 	}
-	return 1
+	return dataplane.Likeliest(candidates, mode)
 }
 
-// update traces one backend's changes, and reports whether they call for an election.
-func (f *Family) update(b ruleset.Backend, found trace.Installation, in Input) (vote bool) {
-	current := f.installs[b]
-	if b != f.primary && !found.Present() {
-		if current != nil {
-			delete(f.installs, b)
-			f.touchAll()
+// update traces one backend's changes, and reports whether the backend in use must be chosen again.
+func (c *Comparison) update(b dataplane.Backend, installation dataplane.Installation, p *pass) (choose bool) {
+	k := &c.kernel
+	in := k.installs[b]
+	if b != k.primary && !installation.Present() {
+		if in != nil {
+			delete(k.installs, b)
+			c.frontends.touchAll()
 		}
 		return false
 	}
-	isNew := current == nil
+	isNew := in == nil
 	if isNew {
-		current = &install{tracer: trace.New(b, f.site), census: make([]trace.Census, len(found.Tables))}
-		f.installs[b] = current
+		in = &install{tracer: trace.New(b, k.site), census: make([]trace.Census, len(installation.Tables))}
+		k.installs[b] = in
 	}
-	current.moved = !slices.Equal(current.Tables, found.Tables)
-	current.Installation = found
-	current.changed = current.tracer.Update(in.Tables, f.touch)
-	for i, table := range found.Tables {
-		current.census[i].Update(table)
+	in.moved = !slices.Equal(in.Tables, installation.Tables)
+	in.Installation, in.changedAt = installation, p.RulesOf(c.family, b).Changed
+	in.changed = c.retrace(in, p)
+	if in.moved {
+		for i, table := range installation.Tables {
+			in.census[i].Update(table)
+		}
+		in.fault = in.tracer.Fault(installation, true)
 	}
-	if current.moved {
-		current.fault = current.tracer.Fault(found, true)
+	if b == k.primary {
+		return in.moved && (c.totals.served == 0 || in.fault != trace.Fault{})
 	}
-	if b == f.primary {
-		return current.moved && (f.served == 0 || current.fault != trace.Fault{})
-	}
-	return isNew || current.changed
+	return isNew || in.changed
 }
 
-func (f *Family) siteOf(in Input, found map[ruleset.Backend]trace.Installation) service.Site {
-	return service.NewSite(f.family, modeOf(f.primary), in.Facts, found[f.primary].NodePortGates())
+func (c *Comparison) retrace(in *install, p *pass) (changedInEffect bool) {
+	in.tracer.UseHost(p.Host, c.frontends.touch)
+	return in.tracer.Update(c.kernel.tables, c.frontends.touch)
 }
 
-// resite starts both tables afresh if the site has changed.
-func (f *Family) resite(in Input, found map[ruleset.Backend]trace.Installation) bool {
-	site := f.siteOf(in, found)
-	if site.Equal(f.site) {
+func (c *Comparison) siteOf(p *pass, all found) service.Site {
+	primary, facts := c.kernel.primary, p.Facts()
+	facts.Earlier[c.family] = c.kernel.sharedSite
+	if k, in := &c.kernel, all[primary]; !slices.Equal(k.gatesFrom, in.Tables) {
+		k.gates, k.gatesFrom = in.NodePortGates(), in.Tables
+	}
+	return service.NewSite(c.family, primary.Mode(), facts, slices.Clone(c.kernel.gates))
+}
+
+// followSite starts both sides afresh if the site has changed, and reports whether it has.
+func (c *Comparison) followSite(p *pass, all found) bool {
+	k := &c.kernel
+	site, old := c.siteOf(p, all), k.sharedSite
+	if site.Equal(k.site) {
 		return false
 	}
-	f.site = site
-	for b, current := range f.installs {
-		current.tracer = trace.New(b, site)
-		current.tracer.Update(in.Tables, f.touch)
+	k.setSite(site)
+	for b, in := range k.installs {
+		in.tracer = trace.New(b, site)
+		c.retrace(in, p)
 	}
-	f.rederive(in.Now, f.derived)
+	c.deriveAll(p, old)
 	return true
 }
 
-func (f *Family) touchAll() {
-	for _, fr := range f.fronts {
-		f.dirty[fr] = true
-	}
-}
-
-// elect picks the primary among several rulesets, and reports whether it changed.
-// kube-proxy names its mode but not its iptables backend, so within a mode the
-// ruleset nearest to the API is taken to be the one that is kept up.
-func (f *Family) elect() bool {
-	if len(f.installs) < 2 {
+// chooseBackend picks the primary among several rulesets, and reports whether it changed.
+func (c *Comparison) chooseBackend(p *pass) bool {
+	k := &c.kernel
+	if len(k.installs) < 2 {
 		return false
 	}
-	var backends []ruleset.Backend
-	faults := map[ruleset.Backend]int{}
-	for _, b := range ruleset.Backends() {
-		if in := f.installs[b]; in != nil {
-			backends, faults[b] = append(backends, b), f.distance(in)
+	var candidates []dataplane.Candidate
+	for _, b := range dataplane.Backends() {
+		if in := k.installs[b]; in != nil {
+			candidates = append(candidates, dataplane.Candidate{Installation: in.Installation, Right: c.rightFrontends(in, p)})
 		}
 	}
-	named := func(b ruleset.Backend) bool { return modeOf(b) == f.mode }
-	present := func(b ruleset.Backend) bool { return f.installs[b].Present() }
-	best := slices.MinFunc(backends, func(a, b ruleset.Backend) int {
-		return cmp.Or(falseLast(named(a) && present(a), named(b) && present(b)), cmp.Compare(faults[a], faults[b]),
-			falseLast(named(a), named(b)), falseLast(present(a), present(b)), falseLast(a == f.primary, b == f.primary))
-	})
-	changed := best != f.primary
-	f.primary = best
+	best := dataplane.InUse(candidates, k.mode, k.primary)
+	changed := best != k.primary
+	k.primary = best
 	return changed
 }
 
-// distance is lower for a ruleset that does more of what is wanted, or without the API, that does more.
-func (f *Family) distance(in *install) (distance int) {
+// rightFrontends counts those that a ruleset serves as wanted or, without the API, at all.
+func (c *Comparison) rightFrontends(in *install, p *pass) (n int) {
 	for fe, row := range in.tracer.Rows() {
 		if !row.Actual.Handled() {
 			continue
 		}
-		if f.view != Listed {
-			distance--
-		} else if fr := f.fronts[fe]; fr != nil && service.Satisfied(service.Question{Wants: fr.wants, Actual: row.Actual}, f.site) {
-			distance--
+		fr := c.frontends.all[fe]
+		if p.view != Listed || fr != nil && service.Satisfied(service.Question{Wants: fr.wants, Actual: row.Actual}, c.kernel.site) {
+			n++
 		}
 	}
-	return distance
+	return n
 }
 
-// Fault is damage to the primary ruleset that shows without the API.
-type Fault struct {
-	trace.Fault
-	Since     time.Time
-	Inherited bool
+// Tracer returns the tracer of the backend in use, and its site. Both hold until the next call of Compare.
+func (c *Comparison) Tracer() (*trace.Tracer, service.Site) {
+	return c.kernel.inUse().tracer, c.kernel.site
 }
 
-// checkStructure runs after the frontends were judged.
-func (f *Family) checkStructure(p *pass) {
-	primary := f.installs[f.primary]
-	if primary.moved || p.blameless || primary.changed {
-		f.damage = primary.tracer.Fault(primary.Installation, f.forwarded > 0)
-		f.wasServed = f.served > 0 || f.damage != trace.Fault{} && (f.wasServed || primary.HasServiceChains())
-	}
-	// Damage matters only in a family that is used, and when the API is known, only where it shows.
-	matters := f.wasServed
-	if f.view == Listed {
-		matters = f.ownMismatches > 0
-	}
-	switch old := f.summary.Fault; {
-	case f.damage == trace.Fault{} || !matters:
-		f.summary.Fault = nil
-	case old == nil:
-		f.summary.Fault = &Fault{Fault: f.damage, Since: p.Now, Inherited: p.inherited}
-		if !p.blameless && primary.changed {
-			f.suspect(p).certain = true
-		}
-	case old.Fault != f.damage:
-		f.summary.Fault = &Fault{Fault: f.damage, Since: old.Since, Inherited: old.Inherited}
-	}
+// Question returns what a frontend is judged by, whether or not either side has it.
+func (c *Comparison) Question(fe service.Frontend) service.Question {
+	fr := cmp.Or(c.frontends.all[fe], &frontend{Frontend: fe})
+	return c.question(fr, c.kernel.inUse().tracer.Row(fe))
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
@@ -14,228 +15,182 @@ import (
 
 // Summary is the result of a comparison.
 type Summary struct {
-	// Backend is none while kube-proxy has no rules in the family.
-	Backend ruleset.Backend
-	// Leftovers lists the other backends that hold rules of kube-proxy's.
-	Leftovers []ruleset.Backend
-	// Tables has the primary ruleset's tables, from the time it was first seen.
-	Tables []TableSize
-	// Generation counts the changes in effect to the Service rules.
-	Generation   uint64
-	RulesChanged time.Time
-	// Queued is when the wanted table last changed.
-	Queued time.Time
+	Ruleset
+	Activity
+	Totals
+	Blockage
+	HealthPorts
 
 	// Mismatches is ordered oldest first.
 	Mismatches []*Mismatch
-	Fault      *Fault
-	// Obstacle describes a rule that stopped a trace, if any did.
-	Obstacle string
+	// ServicesPending and EndpointsPending count the Services with a change of that kind that the kernel lacks.
+	ServicesPending, EndpointsPending int
+	Fault                             *Fault
+	// Obstacle is a rule that stopped a trace, if any did.
+	Obstacle *service.Obstacle
+	// Rival is a rule that is counted in [Totals.Rivalled], if any is.
+	Rival ruleset.RuleRef
+	// Unserved lists the node's new addresses on which kube-proxy should serve NodePorts, and doesn't yet.
+	Unserved []netip.Addr
 	// Used is set when a Service has the family, or the kernel serves one in it.
 	Used bool
 	// ClusterIP is any one of the family's, or zero.
 	ClusterIP netip.Addr
 
-	PortsExpected, PortsProgrammed         int
-	EndpointsExpected, EndpointsProgrammed int
-	ClusterIPsProgrammed                   int
-	StarvedInternal, StarvedExternal       int
-	// HintsIgnored counts the frontends that use every endpoint although hints apply.
-	HintsIgnored int
+	DriftEvents uint64
+	// UnconfirmedDrift names a Service whose view must be confirmed before a drift event counts, or is nil.
+	UnconfirmedDrift *service.Name
+	// Changes holds the latest edits that broke or repaired frontends, oldest first.
+	Changes []Change
+	// Programmed holds how long each endpoint change took that reached the kernel in this pass.
+	Programmed []time.Duration
+	UDP        Flows
+}
 
-	ServiceChanges, EndpointChanges   uint64
-	ServicesPending, EndpointsPending int
-	DriftEvents                       uint64
+// Ruleset describes kube-proxy's rules in the kernel.
+type Ruleset struct {
+	// Backend is none while kube-proxy has no rules in the family, and Judged is then the one that should have them.
+	Backend, Judged dataplane.Backend
+	// Leftovers lists the other backends that hold rules of kube-proxy's.
+	Leftovers []dataplane.Backend
+	// Tables has the backend's tables, from the time that they were first seen.
+	Tables []TableSize
+	// Generation counts the changes in effect to the Service rules.
+	Generation   uint64
+	RulesChanged time.Time
+	// AsOf is the time up to which the rules have been read. Ages are counted to it.
+	AsOf time.Time
+	all  []*ruleset.Table
+}
 
-	UDP Flows
+// Table returns any program's table as it was compared, or nil.
+func (r *Ruleset) Table(id ruleset.TableID) *ruleset.Table { return findTable(r.all, id) }
+
+func findTable(tables []*ruleset.Table, id ruleset.TableID) *ruleset.Table {
+	if i := slices.IndexFunc(tables, func(t *ruleset.Table) bool { return t.ID == id }); i >= 0 {
+		return tables[i]
+	}
+	return nil
 }
 
 // TableSize is the size of kube-proxy's part of a table.
 type TableSize struct {
 	ID ruleset.TableID
 	trace.Size
+	// Written counts the rules that kube-proxy has written to it since start-up.
+	Written uint64
 }
 
-// contribution is one frontend's part of the totals.
-type contribution struct {
-	endpointsExpected, endpointsProgrammed int32
-	portExpected, portProgrammed           bool
-	isWanted, isServed, isForwarded        bool
-	isWrong, isBlocked, ignoresHints       bool
-}
-
-func (f *Family) contributionOf(fr *front, diff service.Diff) contribution {
-	c := contribution{
-		isWanted: len(fr.wants) > 0, isWrong: fr.mismatch != nil, ignoresHints: diff.HintsIgnored,
-		isServed:    fr.actual.Handled() && (len(fr.wants) > 0 || !f.site.Excludes(fr.Addr)),
-		isBlocked:   fr.actual.Obstacle != "" && !f.exempt(fr),
-		isForwarded: fr.actual.Any(func(o *service.Outcome) bool { return o.Handled && o.Verdicts&service.Forward != 0 }),
+func (c *Comparison) summarise(p *pass) {
+	s := &c.summary
+	s.Ruleset, s.Activity, s.Totals = c.ruleset(p), c.wanted.Activity, c.totals.Totals
+	s.Blockage, s.HealthPorts = c.listBlocks(p, s.AsOf), c.ports.summary
+	if c.frontends.relist {
+		c.listMismatches(p)
 	}
-	if fr.owner.Kind != service.ClusterIP {
-		return c
+	s.Fault, s.Obstacle, s.Rival, s.Unserved = c.structure.fault, nil, ruleset.RuleRef{}, c.kernel.site.Unserved
+	if c.totals.untraceable > 0 {
+		s.Obstacle = c.lowest(func(n counts) bool { return n.untraceable }).actual.Untraceable
 	}
-	if c.portProgrammed = c.isServed; c.isServed {
-		fr.actual.Any(func(o *service.Outcome) bool {
-			if o.Handled {
-				c.endpointsProgrammed = max(c.endpointsProgrammed, int32(len(o.Endpoints)))
-			}
-			return false
-		})
+	if c.totals.Rivalled > 0 {
+		s.Rival = *c.lowest(func(n counts) bool { return n.rivalled }).actual.Rival
 	}
-	if c.isWanted {
-		w := fr.wants[0]
-		c.portExpected, c.endpointsExpected = true, int32(len(w.Inside[0].Endpoints))
-		// Where several outcomes are right, the one that kube-proxy chose is the one expected.
-		if several := len(fr.wants) > 1 || w.Optional || len(w.Inside) > 1 || w.Inside[0].AtMost != nil; several && !c.isWrong && !f.exempt(fr) {
-			c.portExpected, c.endpointsExpected = c.portProgrammed, c.endpointsProgrammed
-		}
-	}
-	return c
-}
-
-func (f *Family) contribute(fr *front, c contribution) {
-	if c != fr.contribution {
-		f.tally(fr, fr.contribution, -1)
-		f.tally(fr, c, 1)
-		fr.contribution = c
-	}
-}
-
-func (f *Family) tally(fr *front, c contribution, sign int) {
-	count := func(total *int, is bool) {
-		if is {
-			*total += sign
-		}
-	}
-	s := &f.summary
-	s.EndpointsExpected += sign * int(c.endpointsExpected)
-	s.EndpointsProgrammed += sign * int(c.endpointsProgrammed)
-	count(&s.PortsExpected, c.portExpected)
-	count(&s.PortsProgrammed, c.portProgrammed)
-	count(&s.HintsIgnored, c.ignoresHints)
-	count(&f.wanted, c.isWanted)
-	count(&f.served, c.isServed)
-	count(&f.forwarded, c.isForwarded)
-	count(&f.ownMismatches, c.isWrong)
-	count(&f.blocked, c.isBlocked)
-	countAddr(f.clusterIPs, fr.Addr, sign, c.portProgrammed)
-}
-
-func countAddr(counts map[netip.Addr]int, addr netip.Addr, sign int, applies bool) {
-	if !applies {
-		return
-	}
-	if counts[addr] += sign; counts[addr] == 0 {
-		delete(counts, addr)
-	}
-}
-
-func (f *Family) summarise(now time.Time) Summary {
-	s, primary := &f.summary, f.installs[f.primary]
-	s.Backend, s.Leftovers, s.Tables = ruleset.BackendNone, nil, nil
-	if primary.Present() {
-		s.Backend = f.primary
-	}
-	for _, b := range ruleset.Backends() {
-		if b != f.primary && f.installs[b] != nil {
-			s.Leftovers = append(s.Leftovers, b)
-		}
-	}
-	if f.seen && f.primary != ruleset.BackendIPVS {
-		s.Tables = f.tableSizes(primary)
-	}
-	if f.resort {
-		f.listMismatches()
-	}
-	if f.reflow {
-		f.listUDP(now)
-	}
-	s.Used = f.wanted > 0 || f.served > 0 || len(s.Mismatches) > 0 || s.Fault != nil
-	s.ClusterIPsProgrammed = len(f.clusterIPs)
-	if f.clusterIPs[s.ClusterIP] == 0 {
+	s.Used = c.totals.wanted > 0 || c.totals.served > 0 || len(s.Mismatches) > 0 || s.Fault != nil
+	if c.totals.clusterIPs[s.ClusterIP] == 0 {
 		s.ClusterIP = netip.Addr{}
-		for s.ClusterIP = range f.clusterIPs {
+		for s.ClusterIP = range c.totals.clusterIPs {
 			break
 		}
 	}
-	s.Obstacle = f.obstacle()
-	return *s
+	s.DriftEvents, s.UnconfirmedDrift, s.Changes = c.drift.count, c.drift.unconfirmed(p.At), c.drift.changes
+	s.Programmed = c.latency.finished(&c.frontends)
+	if c.udp.changed || c.wanted.rangeChanged {
+		c.wanted.rangeChanged = false
+		s.UDP, c.udp.changed = c.flows(p.At), false
+	}
 }
 
-func (f *Family) tableSizes(primary *install) []TableSize {
+func (c *Comparison) ruleset(p *pass) Ruleset {
+	k := &c.kernel
+	r := Ruleset{Backend: dataplane.BackendNone, Judged: k.primary, Generation: k.generation, RulesChanged: k.changedAt, all: k.tables}
+	if k.inUse().Present() {
+		r.Backend = k.primary
+	}
+	for _, b := range dataplane.Backends() {
+		if b != k.primary && k.installs[b] != nil {
+			r.Leftovers = append(r.Leftovers, b)
+		}
+	}
+	if k.seen && k.primary != dataplane.BackendIPVS {
+		r.Tables = c.tableSizes(p)
+	}
+	// While no backend has rules, they could appear in any.
+	r.AsOf = p.At
+	for _, reader := range p.Rules[c.family] {
+		holds := r.Backend == dataplane.BackendNone || slices.Contains(reader.Backends, r.Backend)
+		if p.Saved == nil && holds && !reader.Status.Absent() {
+			r.AsOf = earlier(r.AsOf, reader.Status.AsOf)
+		}
+	}
+	return r
+}
+
+func (c *Comparison) tableSizes(p *pass) []TableSize {
+	// kube-proxy leaves one filter chain to the kubelet, unless it serves NodePorts on 127.0.0.1.
+	config := p.KubeProxy.Proxy.Config
+	kubeletsChain := c.family == inet.IPv6 || config != nil && config.NoLocalhostNodePorts
+	primary, written := c.kernel.inUse(), p.RulesOf(c.family, c.kernel.primary).Written
 	var sizes []TableSize
-	for i, id := range f.primary.Tables(f.family) {
+	for i, id := range c.kernel.primary.Tables(c.family) {
 		size := primary.census[i].Size
-		if id.Name == ruleset.FilterTable && (f.family == inet.IPv6 || f.kubeletsFirewall) {
-			kubelet := primary.KubeletSize()
+		if id.Name == dataplane.FilterTable && kubeletsChain {
+			kubelet := trace.SizeOf(primary.KubeletChain())
 			size.Chains, size.Rules = size.Chains-kubelet.Chains, size.Rules-kubelet.Rules
 		}
-		sizes = append(sizes, TableSize{id, size})
+		sizes = append(sizes, TableSize{id, size, written[id]})
 	}
 	return sizes
 }
 
-// obstacle returns that of the lowest frontend, so that the message is steady.
-func (f *Family) obstacle() string {
-	if f.blocked == 0 {
-		return ""
-	}
-	var first *front
-	for _, fr := range f.fronts {
-		if fr.isBlocked && (first == nil || fr.Compare(first.Frontend) < 0) {
+// lowest returns the lowest frontend that passes a test, so that a message about it is steady. There must be one.
+func (c *Comparison) lowest(test func(counts) bool) (first *frontend) {
+	for _, fr := range c.frontends.all {
+		if test(fr.counted) && (first == nil || fr.Compare(first.Frontend) < 0) {
 			first = fr
 		}
 	}
-	return first.actual.Obstacle
+	return first
 }
 
-func (f *Family) listMismatches() {
-	all := make([]*Mismatch, 0, len(f.wrong))
+// listMismatches leaves out a frontend that is right for the moment, unless it has been, or may have been, wrong for too long.
+func (c *Comparison) listMismatches(p *pass) {
+	all := c.ports.mismatches()
 	services, endpoints := map[service.Name]bool{}, map[service.Name]bool{}
-	for fr := range f.wrong {
-		if fr.shadow != nil {
-			all = append(all, fr.shadow)
+	for fr := range c.frontends.mismatched {
+		for _, m := range [...]*Mismatch{fr.mismatch, fr.shadow} {
+			if m != nil && (!m.Agrees() || m.Inherited || m.Age(p.At) > p.StaleAfter) {
+				all = append(all, m)
+			}
 		}
-		m := fr.mismatch
-		if m == nil {
-			continue
+		if fr.wrong() && fr.mismatch.causes&serviceChange != 0 {
+			services[fr.mismatch.Service] = true
 		}
-		if all = append(all, m); m.causes&serviceChange != 0 {
-			services[m.Service] = true
-		}
-		if m.causes&endpointChange != 0 {
-			endpoints[m.Service] = true
+		if fr.wrong() && fr.mismatch.causes&endpointChange != 0 {
+			endpoints[fr.mismatch.Service] = true
 		}
 	}
 	slices.SortFunc(all, func(a, b *Mismatch) int {
-		if c := a.Since.Compare(b.Since); c != 0 {
-			return c
+		if order := a.Since.Compare(b.Since); order != 0 {
+			return order
 		}
-		return cmp.Or(a.Service.Compare(b.Service), cmp.Compare(a.Kind, b.Kind), a.Frontend.Compare(b.Frontend), cmp.Compare(a.Leftover, b.Leftover))
-	})
-	f.summary.Mismatches, f.summary.ServicesPending, f.summary.EndpointsPending = all, len(services), len(endpoints)
-	f.resort = false
-}
-
-// Route is where one frontend's traffic goes.
-type Route struct {
-	Frontend service.Frontend
-	service.Owner
-	Actual *service.Actual
-	// Mismatch is nil if the primary ruleset has the frontend right.
-	Mismatch *Mismatch
-}
-
-// Routes returns the frontends of the Services that pass a test, in order.
-func (f *Family) Routes(test func(service.Name) bool) []Route {
-	var routes []Route
-	for fe, fr := range f.fronts {
-		if (fr.isWanted || fr.isServed || fr.isWrong) && test(fr.owner.Service) {
-			routes = append(routes, Route{fe, fr.owner, fr.actual, fr.mismatch})
+		if a.Service != b.Service {
+			return a.Service.Compare(b.Service)
 		}
-	}
-	slices.SortFunc(routes, func(a, b Route) int {
-		return cmp.Or(a.Service.Compare(b.Service), cmp.Compare(a.PortName, b.PortName), cmp.Compare(a.Kind, b.Kind), a.Frontend.Compare(b.Frontend))
+		if a.Frontend == b.Frontend && a.Kind == b.Kind {
+			return cmp.Compare(a.Leftover, b.Leftover)
+		}
+		return cmp.Or(cmp.Compare(a.Kind, b.Kind), a.Frontend.Compare(b.Frontend))
 	})
-	return routes
+	c.summary.Mismatches, c.summary.ServicesPending, c.summary.EndpointsPending = all, len(services), len(endpoints)
+	c.frontends.relist = false
 }

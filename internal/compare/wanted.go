@@ -1,6 +1,7 @@
 package compare
 
 import (
+	"net/netip"
 	"slices"
 	"time"
 
@@ -8,25 +9,49 @@ import (
 	"proxyhealth_exporter/internal/service"
 )
 
-const (
-	// maxHistory bounds a frontend's remembered states: a minute of 60 changes a second.
-	maxHistory = 4096
-	// maxTriggers bounds the latency samples that wait for a stuck kernel.
-	maxTriggers = 256
-)
-
-// serviceState is one Service's objects in this family, and what they call for.
-type serviceState struct {
-	name    service.Name
-	service *service.Service
-	slices  []*service.Slice
-	plan    service.Plan
-	changed time.Time
-	// triggers holds the endpoint changes that are on their way to the kernel, oldest first.
-	triggers []trigger
+// wanted is the API's side of a comparison.
+type wanted struct {
+	services map[service.Name]*serviceState
+	// clusterIPs counts the service ports at each ClusterIP.
+	clusterIPs map[netip.Addr]int
+	// derived is set once the first lists are in, and have been turned into wants.
+	derived bool
+	// rangeChanged is set when a ClusterIP has come or gone.
+	rangeChanged bool
+	history      history
+	Activity
 }
 
-type trigger struct{ triggered, arrived time.Time }
+// Activity is what the API has been doing.
+type Activity struct {
+	// Queued is when the API last changed what the rules should be.
+	Queued                          time.Time
+	ServiceChanges, EndpointChanges uint64
+	// NoLocalInternal and NoLocalExternal count the ports with that policy Local that have no endpoint here.
+	NoLocalInternal, NoLocalExternal int
+}
+
+func newWanted() wanted {
+	return wanted{services: map[service.Name]*serviceState{}, clusterIPs: map[netip.Addr]int{}}
+}
+
+// objects is one Service and its slices of this family. service is nil if it has no rules here.
+type objects struct {
+	service *service.Service
+	slices  []*service.Slice
+}
+
+// serviceState is one Service, and what it calls for.
+type serviceState struct {
+	name service.Name
+	objects
+	plan service.Plan
+	// changed is when the API last changed any of its objects.
+	changed time.Time
+	// past holds its earlier states, oldest first, and forgotten is the end of the last one dropped early.
+	past      []*pastState
+	forgotten time.Time
+}
 
 // cause is a set of the kinds of API change that a frontend is waiting for.
 type cause uint8
@@ -38,164 +63,175 @@ const (
 
 // Apply takes in one change from the API. Each is derived on its own, since
 // kube-proxy may write any of the states in between.
-func (f *Family) Apply(c service.Change) {
+func (c *Comparison) Apply(change service.Change) {
 	switch {
-	case c.Service != nil:
-		f.applyService(c)
-	case c.Slice != nil && c.Slice.Family == f.family:
-		f.applySlice(c)
+	case change.Service != nil:
+		c.applyService(change)
+	case change.Slice != nil && change.Slice.Family == c.family:
+		c.applySlice(change)
+	case change.Slice != nil:
+		c.ports.applyOtherFamily(change)
 	}
 }
 
-func (f *Family) state(name service.Name) *serviceState {
-	s := f.services[name]
+func (w *wanted) state(name service.Name) *serviceState {
+	s := w.services[name]
 	if s == nil {
 		s = &serviceState{name: name}
-		f.services[name] = s
+		w.services[name] = s
 	}
 	return s
 }
 
-func (f *Family) applyService(c service.Change) {
-	s := f.state(c.Service.Name)
-	had := s.service != nil
-	if s.service = c.Service; c.Deleted || !c.Service.ClusterIPs[f.family].IsValid() {
+// releaseIfGone drops a Service of which nothing is left to remember.
+func (w *wanted) releaseIfGone(s *serviceState) {
+	if s.service == nil && len(s.slices) == 0 && len(s.past) == 0 {
+		delete(w.services, s.name)
+	}
+}
+
+func (c *Comparison) applyService(change service.Change) {
+	s := c.wanted.state(change.Service.Name)
+	before := &pastState{objects: s.objects, site: c.kernel.sharedSite, until: change.At, size: sizeOfService(s.service)}
+	if s.service = change.Service; change.Deleted || !s.service.ClusterIPs[c.family].IsValid() {
 		s.service = nil
 	}
-	if f.derived && (had || s.service != nil) {
-		f.summary.ServiceChanges++
+	if c.wanted.derived && (before.service != nil || s.service != nil) {
+		c.wanted.ServiceChanges++
 	}
-	f.replan(s, c.At, serviceChange)
+	c.derive(s, before, serviceChange)
 }
 
-func (f *Family) applySlice(c service.Change) {
-	s := f.state(c.Slice.Service)
-	old := &service.Slice{}
-	if i := slices.IndexFunc(s.slices, func(o *service.Slice) bool { return o.Name == c.Slice.Name }); i >= 0 {
-		old = s.slices[i]
-		s.slices = slices.Delete(s.slices, i, i+1)
-	}
-	if !c.Deleted {
-		s.slices = append(s.slices, c.Slice)
-	}
-	if f.derived && (c.Deleted || old.Name == "" || !slices.Equal(old.Endpoints, c.Slice.Endpoints) || !slices.Equal(old.Ports, c.Slice.Ports)) {
-		f.summary.EndpointChanges++
-	}
-	changed := f.replan(s, c.At, endpointChange)
-	// A list may show a change long after it was made, and a repeated annotation belongs to an earlier one.
-	fresh := !c.Listed && !c.Deleted && !c.Slice.Triggered.IsZero() && !c.Slice.Triggered.Equal(old.Triggered)
-	if changed && fresh && len(s.triggers) < maxTriggers {
-		s.triggers, f.waiting[s] = append(s.triggers, trigger{c.Slice.Triggered, c.At}), true
-	}
-}
-
-// rederive makes the whole wanted table again. With remember, the old one counts as an earlier state.
-func (f *Family) rederive(now time.Time, remember bool) {
-	if f.view == Listed {
-		f.derived = true
-		at := time.Time{}
-		if remember {
-			at = now
+func (c *Comparison) applySlice(change service.Change) {
+	slice := change.Slice
+	s, old := c.wanted.state(slice.Service), &service.Slice{}
+	before := &pastState{objects: s.objects, site: c.kernel.sharedSite, until: change.At}
+	s.slices = make([]*service.Slice, 0, len(before.slices)+1) // the earlier state keeps its list
+	for _, other := range before.slices {
+		if other.Name == slice.Name {
+			old = other
 		} else {
-			f.summary.Queued = now
-		}
-		for _, s := range f.services {
-			f.replan(s, at, 0)
+			s.slices = append(s.slices, other)
 		}
 	}
-	f.touchAll()
+	if !change.Deleted {
+		s.slices = append(s.slices, slice)
+	}
+	before.size = sizeOfSlice(old)
+	same := !change.Deleted && old.Name != "" &&
+		slices.Equal(old.Endpoints, slice.Endpoints) && slices.Equal(old.Ports, slice.Ports)
+	if c.wanted.derived && !same {
+		c.wanted.EndpointChanges++
+	}
+	// A list may show a change long after it was made, and a repeated annotation belongs to an earlier one.
+	timed := !change.Listed && !change.Deleted && !slice.Triggered.IsZero() && !slice.Triggered.Equal(old.Triggered)
+	if c.derive(s, before, endpointChange) && timed {
+		c.latency.start(s, slice.Triggered, change.At)
+	}
 }
 
-// replan derives a Service again, and reports whether it calls for other rules.
-// at is when it changed, or zero if there was no earlier state.
-func (f *Family) replan(s *serviceState, at time.Time, why cause) (changed bool) {
-	if s.service == nil && len(s.slices) == 0 {
-		delete(f.services, s.name)
+// deriveAll works out every Service again. oldSite is nil unless what was wanted so far counts as an earlier state.
+func (c *Comparison) deriveAll(p *pass, oldSite *service.Site) {
+	if p.view == Listed {
+		if !c.wanted.derived {
+			c.wanted.derived, c.wanted.Queued, oldSite = true, p.At, nil
+		}
+		for _, s := range c.wanted.services {
+			var before *pastState
+			if oldSite != nil {
+				before = &pastState{objects: s.objects, site: oldSite, until: p.At}
+			}
+			c.derive(s, before, 0)
+		}
 	}
-	if !f.derived {
+	c.frontends.touchAll()
+}
+
+// derive works out a Service again, and reports whether it calls for other rules.
+// before is the state that it leaves, or nil if there was none.
+func (c *Comparison) derive(s *serviceState, before *pastState, why cause) (changed bool) {
+	w := &c.wanted
+	defer w.releaseIfGone(s)
+	if !w.derived {
 		return false
 	}
 	if why != 0 {
-		s.changed = at
+		s.changed = before.until
 	}
 	old := s.plan
-	s.plan = service.Derive(s.service, s.slices, f.site)
-	f.summary.StarvedInternal += s.plan.StarvedInternal - old.StarvedInternal
-	f.summary.StarvedExternal += s.plan.StarvedExternal - old.StarvedExternal
+	s.plan = service.Derive(s.service, s.slices, c.kernel.site)
+	w.NoLocalInternal += s.plan.NoLocalInternal - old.NoLocalInternal
+	w.NoLocalExternal += s.plan.NoLocalExternal - old.NoLocalExternal
+	c.ports.want(s, before)
 
-	claims := make(map[service.Frontend][]*service.Want, len(s.plan.Claims))
-	for _, c := range old.Claims {
-		claims[c.Frontend] = nil
-		countAddr(f.wantedIPs, c.Frontend.Addr, -1, c.Want.Kind == service.ClusterIP)
+	w.rangeChanged = w.rangeChanged || why != endpointChange
+	claims := claimsOf(s.plan)
+	for _, claim := range old.Claims {
+		if claims[claim.Frontend] == nil {
+			claims[claim.Frontend] = nil
+		}
+		countAddr(w.clusterIPs, claim.Frontend.Addr, -1, claim.Want.Kind == service.ClusterIP)
 	}
-	for _, c := range s.plan.Claims {
-		claims[c.Frontend] = append(claims[c.Frontend], c.Want)
-		countAddr(f.wantedIPs, c.Frontend.Addr, 1, c.Want.Kind == service.ClusterIP)
+	for _, claim := range s.plan.Claims {
+		countAddr(w.clusterIPs, claim.Frontend.Addr, 1, claim.Want.Kind == service.ClusterIP)
 	}
 	for fe, wants := range claims {
-		changed = f.claim(f.front(fe), s.name, wants, at, why) || changed
+		fr := c.frontends.get(fe)
+		if !c.claim(fr, s.name, wants) {
+			continue
+		}
+		if changed = true; before != nil {
+			before.noteChange(fr, s.name, len(wants) > 0, why)
+		}
 	}
-	if changed && !at.IsZero() {
-		f.summary.Queued = at
+	if changed && before != nil {
+		w.Queued = before.until
+		c.remember(s, before)
 	}
 	return changed
 }
 
-// claim replaces one Service's wants at a frontend, which others may claim too.
-func (f *Family) claim(fr *front, name service.Name, wants []*service.Want, at time.Time, why cause) (changed bool) {
-	old := fr.wants
-	for _, w := range old {
+func claimsOf(plan service.Plan) map[service.Frontend][]*service.Want {
+	claims := make(map[service.Frontend][]*service.Want, len(plan.Claims))
+	for _, claim := range plan.Claims {
+		claims[claim.Frontend] = append(claims[claim.Frontend], claim.Want)
+	}
+	return claims
+}
+
+// withOthers joins one Service's wants at a frontend with those of the other Services in all.
+func withOthers(wants []*service.Want, name service.Name, all []*service.Want) []*service.Want {
+	for _, w := range all {
 		if w.Service != name {
-			wants = append(wants, w)
+			wants = append(slices.Clip(wants), w)
 		}
 	}
 	slices.SortStableFunc(wants, func(a, b *service.Want) int { return a.Service.Compare(b.Service) })
-	fr.wants = wants
-	f.reflow = f.reflow || fr.Protocol == inet.UDP
-	if slices.EqualFunc(old, wants, (*service.Want).Equal) {
+	return wants
+}
+
+// claim replaces one Service's wants at a frontend, and reports whether that calls for other rules.
+func (c *Comparison) claim(fr *frontend, name service.Name, wants []*service.Want) (changed bool) {
+	old := fr.wants
+	fr.wants = withOthers(wants, name, old)
+	if fr.Protocol == inet.UDP {
+		c.udp.update(fr)
+	}
+	if slices.EqualFunc(old, fr.wants, (*service.Want).Equal) {
 		return false
 	}
-	f.dirty[fr] = true
-	f.acquit(fr)
-	if at.IsZero() {
-		return true
-	}
-	superseded := past{until: at}
-	for _, w := range old {
-		superseded.wants = append(superseded.wants, w.Slim())
-	}
-	if len(fr.history) == maxHistory {
-		fr.history = fr.history[1:]
-	}
-	fr.history, f.remembering[fr] = append(fr.history, superseded), true
-	fr.causes |= why
-	fr.unjudged = min(fr.unjudged+1, len(fr.history))
+	c.frontends.dirty[fr] = true
+	c.drift.explained(fr)
 	return true
 }
 
-// sampleLatency reports the endpoint changes that the kernel now holds.
-func (f *Family) sampleLatency() {
-	for s := range f.waiting {
-		var behindSince, written time.Time
-		for _, c := range s.plan.Claims {
-			fr := f.fronts[c.Frontend]
-			if m := fr.mismatch; m != nil && (behindSince.IsZero() || m.Since.Before(behindSince)) {
-				behindSince = m.Since
-			}
-			if fr.written.After(written) {
-				written = fr.written
-			}
-		}
-		for len(s.triggers) > 0 && (behindSince.IsZero() || s.triggers[0].arrived.Before(behindSince)) {
-			// It is negative if the controller's clock is ahead, or the change was undone before kube-proxy wrote it.
-			if took := written.Sub(s.triggers[0].triggered); took >= 0 && f.onProgrammed != nil {
-				f.onProgrammed(took)
-			}
-			s.triggers = s.triggers[1:]
-		}
-		if len(s.triggers) == 0 {
-			s.triggers = nil
-			delete(f.waiting, s)
+// lastTriggered dates a mismatch that was there from the start, by its slices' annotations.
+// Those say only when endpoints last changed, so it returns zero unless the API lists some that the kernel lacks.
+func (w *wanted) lastTriggered(m *Mismatch) (at time.Time) {
+	if s := w.services[m.Service]; s != nil && (m.Reason == service.MissingEndpoint || m.Reason == service.MissingService) {
+		for _, slice := range s.slices {
+			at = later(at, slice.Triggered)
 		}
 	}
+	return at
 }

@@ -3,21 +3,28 @@ package cow
 import (
 	"maps"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"testing"
 )
 
+type named struct{ name string }
+
+func (n *named) ID() string { return n.name }
+
 func TestSnapshotsKeepTheirContentsAndDiffExactly(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
-	var b Builder[int]
-	model := map[string]int{}
-	before, modelBefore := b.Freeze(), map[string]int{}
+	var b Builder[*named]
+	model := map[string]*named{}
+	before, modelBefore := b.Freeze(), map[string]*named{}
 	for range 200 {
-		for range r.IntN(30) {
-			key, value := strconv.Itoa(r.IntN(600)), r.IntN(3)
-			b.Set(key, value)
-			if model[key] = value; value == 0 {
+		for range r.IntN(60) {
+			if key := strconv.Itoa(r.IntN(1500)); r.IntN(3) == 0 {
+				b.Delete(key)
 				delete(model, key)
+			} else {
+				model[key] = &named{key}
+				b.Put(model[key])
 			}
 		}
 		after := b.Freeze()
@@ -27,11 +34,11 @@ func TestSnapshotsKeepTheirContentsAndDiffExactly(t *testing.T) {
 		if !maps.Equal(maps.Collect(after.All()), model) || after.Len() != len(model) {
 			t.Fatal("the snapshot differs from the edits made")
 		}
-		Diff(before, after, func(key string, was, is int) {
+		Diff(before, after, func(key string, was, is *named) {
 			if was == is || was != modelBefore[key] || is != after.GetBytes([]byte(key)) {
-				t.Fatalf("Diff gave %s: %d to %d", key, was, is)
+				t.Fatalf("Diff gave %s: %p to %p", key, was, is)
 			}
-			if modelBefore[key] = is; is == 0 {
+			if modelBefore[key] = is; is == nil {
 				delete(modelBefore, key)
 			}
 		})
@@ -39,5 +46,20 @@ func TestSnapshotsKeepTheirContentsAndDiffExactly(t *testing.T) {
 			t.Fatal("Diff left out a change")
 		}
 		before = after
+	}
+}
+
+func TestKeysWithOneHashStayApart(t *testing.T) {
+	a, b, c := entry[*named]{7, &named{"a"}}, entry[*named]{7, &named{"b"}}, entry[*named]{7, &named{"c"}}
+	if at, found := search([]entry[*named]{a, c}, 7, "b"); found || at != 1 {
+		t.Errorf("an absent key: at %d, found %v", at, found)
+	}
+	if at, found := search([]entry[*named]{a, c}, 7, "c"); !found || at != 1 {
+		t.Errorf("the second key: at %d, found %v", at, found)
+	}
+	var changed []string
+	diffShard([]entry[*named]{a, c}, []entry[*named]{b, c}, func(key string, _, _ *named) { changed = append(changed, key) })
+	if !slices.Equal(changed, []string{"a", "b"}) {
+		t.Errorf("changed %v", changed)
 	}
 }

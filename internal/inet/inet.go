@@ -67,19 +67,6 @@ func (f Family) First() netip.Addr {
 // Localhost returns 127.0.0.1.
 func Localhost() netip.Addr { return netip.AddrFrom4([4]byte{127, 0, 0, 1}) }
 
-// Last returns the highest address in p.
-func Last(p netip.Prefix) netip.Addr {
-	b := p.Addr().As16()
-	host := p.Addr().BitLen() - p.Bits()
-	for i := 15; host > 0; i, host = i-1, host-8 {
-		b[i] |= byte(1<<min(host, 8) - 1)
-	}
-	if p.Addr().Is4() {
-		return netip.AddrFrom16(b).Unmap()
-	}
-	return netip.AddrFrom16(b)
-}
-
 // Protocol is an IP protocol number.
 type Protocol uint8
 

@@ -2,12 +2,15 @@ package iptsave
 
 import (
 	"errors"
+	"maps"
 	"net/netip"
 	"os"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/ruleset"
 )
@@ -27,7 +30,7 @@ func TestRules(t *testing.T) {
 		`-j DNAT --to-destination 10.0.0.1 --random`:                   {Action: dnat("10.0.0.1:0")},
 		`-j DNAT --to-destination nowhere`:                             {Action: ruleset.Opaque{What: "DNAT to nowhere"}},
 		`-m statistic --mode random --probability 1.00000000000 -j X`:  {Action: ruleset.Jump("X")},
-		`-m set --match-set s dst -j ACCEPT`:                           {Terms: []ruleset.Term{ruleset.Opaque{What: "match set"}}, Action: ruleset.Accept},
+		`-m set --match-set s dst -j ACCEPT`:                           {Terms: []ruleset.Term{ruleset.InIPSet{Set: "s"}}, Action: ruleset.Accept},
 		`-p tcp -m tcp --tcp-flags SYN SYN -j NFQUEUE --queue-num 100`: {Terms: []ruleset.Term{tcp, ruleset.Opaque{What: "match tcp"}}, Action: ruleset.Opaque{What: "target NFQUEUE"}},
 	}
 	for text, want := range cases {
@@ -39,7 +42,7 @@ func TestRules(t *testing.T) {
 }
 
 func TestListingSharesWhatIsUnchanged(t *testing.T) {
-	id := ruleset.BackendLegacy.Tables(inet.IPv4)[0]
+	id := dataplane.BackendLegacy.Tables(inet.IPv4)[0]
 	parse := func(previous *ruleset.Table, lines ...string) *ruleset.Table {
 		l, err := ParseListing(append([]string{"-P OUTPUT ACCEPT", "-N A", "-N B"}, lines...))
 		if err != nil {
@@ -104,4 +107,31 @@ func FuzzParseDumps(f *testing.F) {
 			t.Errorf("%d dumps from too few COMMITs", len(dumps))
 		}
 	})
+}
+
+func TestPolicyChainsAreNotKept(t *testing.T) {
+	id := dataplane.BackendLegacy.Tables(inet.IPv4)[1]
+	lines := []string{"-P FORWARD DROP", "-N zone", "-N inner", "-N pod", "-A zone -j inner", "-A pod -j DROP"}
+	var table *ruleset.Table
+	kept := func(rules ...string) string {
+		l, err := ParseListing(append(slices.Clone(lines), rules...))
+		if err == nil {
+			table, err = l.Table(id, table)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		return strings.Join(slices.Sorted(maps.Keys(maps.Collect(table.Chains.All()))), " ")
+	}
+	if got := kept("-A FORWARD -i eth0 -p tcp -j zone"); got != "FORWARD inner zone" {
+		t.Errorf("kept %s, want the zone and what it leads to", got)
+	}
+	for _, test := range []string{"-i cali+", "-d 10.244.1.5/32", "-m set --match-set pods dst", "-m physdev --physdev-out veth1"} {
+		if got := kept("-A FORWARD " + test + " -j pod"); got != "FORWARD" {
+			t.Errorf("behind %s it kept %s", test, got)
+		}
+	}
+	if got := kept(slices.Repeat([]string{"-A FORWARD -i veth1 -j pod"}, 20)...); got != "FORWARD" {
+		t.Errorf("behind a jump for each pod it kept %s", got)
+	}
 }

@@ -2,7 +2,6 @@ package iptsave
 
 import (
 	"cmp"
-	"fmt"
 	"math"
 	"net/netip"
 	"slices"
@@ -10,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/ruleset"
 )
@@ -19,7 +19,7 @@ import (
 type ruleParser struct {
 	// chain returns the lasting copy of a declared chain's name, or "".
 	chain func(string) string
-	pool  ruleset.Pool
+	pool  dataplane.Pool
 
 	// These are the current rule's, and their memory serves the next.
 	rule    ruleset.Rule
@@ -67,8 +67,9 @@ func (p *ruleParser) group(head option, rest []option) error {
 		p.address(ruleset.Dst, head)
 	case "-p":
 		p.protocol(head)
-	case "-i":
-		p.add(ruleset.FromInterface{Not: head.not})
+	case "-i", "-o":
+		name, prefix := strings.CutSuffix(head.arg, "+")
+		p.add(ruleset.OnInterface{Name: strings.Clone(name), Prefix: prefix, Out: head.flag == "-o", Not: head.not})
 	case "-c": // counters
 	default:
 		p.add(ruleset.Opaque{What: "option " + head.flag})
@@ -79,13 +80,23 @@ func (p *ruleParser) group(head option, rest []option) error {
 	return nil
 }
 
-func (p *ruleParser) address(side ruleset.Side, o option) {
-	prefix, err := netip.ParsePrefix(o.arg)
-	if err != nil {
-		if addr, addrErr := netip.ParseAddr(o.arg); addrErr == nil {
-			prefix, err = addr.Prefix(addr.BitLen())
-		}
+// parsePrefix takes a bare address too.
+func parsePrefix(s string) (netip.Prefix, error) {
+	if addr, err := netip.ParseAddr(s); err == nil {
+		return addr.Prefix(addr.BitLen())
 	}
+	return netip.ParsePrefix(s)
+}
+
+func parseProtocol(s string) (inet.Protocol, bool) {
+	if n, err := strconv.ParseUint(s, 10, 8); err == nil {
+		return inet.Protocol(n), true
+	}
+	return inet.ParseProtocol(s)
+}
+
+func (p *ruleParser) address(side ruleset.Side, o option) {
+	prefix, err := parsePrefix(o.arg)
 	if err != nil {
 		p.add(ruleset.Opaque{What: "address " + o.arg})
 		return
@@ -94,10 +105,7 @@ func (p *ruleParser) address(side ruleset.Side, o option) {
 }
 
 func (p *ruleParser) protocol(o option) {
-	protocol, ok := inet.ParseProtocol(o.arg)
-	if n, err := strconv.ParseUint(o.arg, 10, 8); err == nil {
-		protocol, ok = inet.Protocol(n), true
-	}
+	protocol, ok := parseProtocol(o.arg)
 	switch {
 	case o.arg == "all" || ok && protocol == 0:
 	case ok:
@@ -114,6 +122,14 @@ func (p *ruleParser) match(module string, options []option) {
 		ok = p.recent(options)
 	case "statistic":
 		ok = p.statistic(options)
+	case "set":
+		ok = p.ipset(options)
+	case "ipvs":
+		ok = p.ipvs(options)
+	case "physdev":
+		if ok = len(options) == 1 && options[0].flag == "--physdev-is-in"; ok {
+			p.add(ruleset.FromBridge{Not: options[0].not})
+		}
 	case "tcp", "udp", "sctp", "comment", "multiport", "iprange", "addrtype", "conntrack", "state", "mark", "nfacct":
 		for _, o := range options {
 			ok = p.matchOption(o) && ok
@@ -147,13 +163,12 @@ func (p *ruleParser) matchOption(o option) bool {
 		}
 		p.add(ruleset.AddrBetween{From: from, To: to, Side: side, Not: o.not})
 	case "--src-type", "--dst-type":
-		if o.arg != "LOCAL" {
-			return false
-		}
-		p.add(ruleset.AddrLocal{Side: side, Not: o.not})
+		return p.addrType(side, o)
 	case "--ctstate", "--state":
-		states := strings.Split(o.arg, ",")
-		p.add(ruleset.StateIn{New: slices.Contains(states, "NEW"), DNAT: slices.Contains(states, "DNAT"), Not: o.not})
+		has := func(state string) bool { return slices.Contains(strings.Split(o.arg, ","), state) }
+		p.add(ruleset.StateIn{
+			New: has("NEW"), Established: has("ESTABLISHED"), DNAT: has("DNAT"), SNAT: has("SNAT"), Not: o.not,
+		})
 	case "--mark":
 		value, mask, ok := parseMark(o.arg)
 		if !ok {
@@ -163,6 +178,50 @@ func (p *ruleParser) matchOption(o option) bool {
 	default:
 		return false
 	}
+	return true
+}
+
+func (p *ruleParser) addrType(side ruleset.Side, o option) bool {
+	switch o.arg {
+	case "LOCAL":
+		p.add(ruleset.AddrLocal{Side: side, Not: o.not})
+	case "BROADCAST", "ANYCAST", "MULTICAST": // no client or endpoint has such an address
+		if !o.not {
+			p.add(ruleset.Never{})
+		}
+	default:
+		return false
+	}
+	return true
+}
+
+// ipset reads "--match-set NAME dst,src".
+func (p *ruleParser) ipset(options []option) bool {
+	if len(options) != 1 || options[0].flag != "--match-set" {
+		return false
+	}
+	t := ruleset.InIPSet{Set: strings.Clone(options[0].arg), Not: options[0].not}
+	for i, side := range strings.Split(options[0].second, ",") {
+		if side == "src" {
+			t.Sources |= 1 << i
+		}
+	}
+	p.add(t)
+	return true
+}
+
+// ipvs reads the one form that kube-proxy writes, which names a virtual server in full.
+func (p *ruleParser) ipvs(options []option) bool {
+	if len(options) != 3 || slices.ContainsFunc(options, func(o option) bool { return o.not }) {
+		return false
+	}
+	protocol, ok := parseProtocol(argOf(options, "--vproto"))
+	prefix, errAddr := parsePrefix(argOf(options, "--vaddr"))
+	port, errPort := strconv.ParseUint(argOf(options, "--vport"), 10, 16)
+	if !ok || errAddr != nil || errPort != nil || !prefix.IsSingleIP() {
+		return false
+	}
+	p.add(ruleset.ViaIPVS{To: netip.AddrPortFrom(prefix.Addr(), uint16(port)), Protocol: protocol})
 	return true
 }
 
@@ -242,62 +301,4 @@ func (p *ruleParser) recent(options []option) bool {
 		p.add(ruleset.Recall{List: list, Within: time.Duration(seconds) * time.Second})
 	}
 	return true
-}
-
-func (p *ruleParser) target(head option, options []option) error {
-	name := head.arg
-	arg := func(flag string) string {
-		if i := slices.IndexFunc(options, func(o option) bool { return o.flag == flag }); i >= 0 {
-			return options[i].arg
-		}
-		return ""
-	}
-	var action ruleset.Action
-	switch chain := p.chain(name); {
-	case name == "":
-		return fmt.Errorf("%s names no target", head.flag)
-	case chain != "" && head.flag == "-g":
-		action = ruleset.Goto(chain)
-	case chain != "":
-		action = ruleset.Jump(chain)
-	case name == "ACCEPT":
-		action = ruleset.Accept
-	case name == "DROP":
-		action = ruleset.Drop
-	case name == "RETURN":
-		action = ruleset.Return
-	case name == "MARK":
-		if value, mask, ok := parseMark(arg("--set-xmark")); ok {
-			p.add(ruleset.SetMark{Keep: ^mask, Flip: value})
-		}
-	case name == "DNAT":
-		action = parseDNAT(arg("--to-destination"))
-	case name == "REDIRECT":
-		action = parseDNAT(":" + cmp.Or(arg("--to-ports"), "0"))
-	case name == "NETMAP":
-		addr, _, _ := strings.Cut(arg("--to"), "/")
-		action = parseDNAT(addr)
-	case strings.HasPrefix(name, "KUBE-"):
-		return fmt.Errorf("chain %q is not declared", name)
-	default:
-		action = ruleset.Extension(name)
-	}
-	p.rule.Action = action
-	return nil
-}
-
-// parseDNAT reads [address[-address]][:port[-port]]. Of a range it keeps the top.
-func parseDNAT(s string) ruleset.Action {
-	host, ports := s, ""
-	if i := strings.LastIndexByte(s, ':'); i >= 0 && (strings.Count(s, ":") == 1 || strings.HasSuffix(s[:i], "]")) {
-		host, ports = s[:i], s[i+1:]
-	}
-	top := func(s string) string { return s[strings.LastIndexByte(s, '-')+1:] }
-	ports, _, _ = strings.Cut(ports, "/")
-	addr, errAddr := netip.ParseAddr(strings.Trim(top(host), "[]"))
-	port, errPort := strconv.ParseUint(cmp.Or(top(ports), "0"), 10, 16)
-	if s == "" || errAddr != nil && host != "" || errPort != nil || addr.Zone() != "" {
-		return ruleset.Opaque{What: "DNAT to " + s}
-	}
-	return ruleset.DNAT(netip.AddrPortFrom(addr, uint16(port)))
 }

@@ -5,10 +5,12 @@ package iptsave
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"strings"
 
 	"github.com/cespare/xxhash/v2"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/ruleset"
 )
 
@@ -26,11 +28,9 @@ type Listing struct {
 	chains map[string]*listedChain
 	// partial is a rule that so far ends inside a quotation.
 	partial listedRule
-	entries int
 }
 
 type listedChain struct {
-	name   string // a copy that outlasts the text, once one is needed
 	policy string // empty unless built in
 	rules  []listedRule
 }
@@ -59,10 +59,6 @@ func ParseListing(lines []string) (*Listing, error) {
 	}
 	return l, nil
 }
-
-// Entries returns how many entries the kernel would hold for the listing: one
-// for each rule and policy, two for any other chain, and an end marker.
-func (l *Listing) Entries() int { return l.entries + 1 }
 
 func (l *Listing) add(line string, number int) error {
 	if l.partial.text != "" {
@@ -110,7 +106,6 @@ func (l *Listing) statement(line string, number int) error {
 		return fmt.Errorf("chain %.60q is not declared", name)
 	}
 	c.rules = append(c.rules, listedRule{args, number})
-	l.entries++
 	return nil
 }
 
@@ -123,10 +118,8 @@ func (l *Listing) declare(name, policy string) error {
 	case l.chains == nil:
 		l.chains = map[string]*listedChain{}
 	}
-	l.entries++
 	if policy == "-" {
 		policy = ""
-		l.entries++
 	}
 	l.chains[name] = &listedChain{policy: policy}
 	return nil
@@ -135,103 +128,64 @@ func (l *Listing) declare(name, policy string) error {
 // Table decodes the listing. Whatever is unchanged from previous, which may be
 // nil, is shared with it; if that is everything, the result is previous itself.
 func (l *Listing) Table(id ruleset.TableID, previous *ruleset.Table) (*ruleset.Table, error) {
-	if previous == nil {
-		previous = &ruleset.Table{ID: id}
+	d := &decoding{chains: make(map[string]*rawChain, len(l.chains))}
+	if previous != nil {
+		d.previous = *previous
 	}
-	parser := ruleParser{chain: func(name string) string {
-		listed := l.chains[name]
-		if listed == nil {
-			return ""
+	d.parser.chain = func(name string) string {
+		if c := d.chains[name]; c != nil {
+			return c.Name()
 		}
-		if listed.name == "" {
-			if c := previous.Chains.Get(name); c != nil {
-				return c.Name
-			}
-			listed.name = strings.Clone(name)
-		}
-		return listed.name
-	}}
-
-	chains, changed := previous.Chains.Edit(), false
-	for name := range previous.Chains.All() {
-		if l.chains[name] == nil {
-			chains.Set(name, nil)
-			changed = true
-		}
+		return ""
 	}
-	var first *LineError
 	for name, listed := range l.chains {
-		if !id.Matters(name) {
-			continue
-		}
-		old := previous.Chains.Get(name)
-		base := baseOf(id.Name, name, listed.policy)
-		if old != nil && listed.same(old, base) {
-			continue
-		}
-		rules, err := listed.decode(old, &parser)
-		if err != nil && (first == nil || err.Line < first.Line) {
-			first = err
-		}
-		c := &ruleset.Chain{Name: parser.chain(name), Base: base, Rules: rules}
-		chains.Set(c.Name, c)
-		changed = true
+		d.chains[name] = &rawChain{decoding: d, listedChain: listed, name: name}
 	}
-	switch {
-	case first != nil:
-		return nil, first
-	case !changed:
-		return previous, nil
+	find := func(name string) (*rawChain, bool) { return d.chains[name], d.chains[name] != nil }
+	table := dataplane.Assemble(id, dataplane.RawChains[*rawChain]{All: maps.All(d.chains), Find: find}, previous)
+	if d.first != nil {
+		return nil, d.first
 	}
-	return &ruleset.Table{ID: id, Chains: chains.Freeze()}, nil
+	return table, nil
 }
 
-func (c *listedChain) same(old *ruleset.Chain, base *ruleset.Base) bool {
-	if len(old.Rules) != len(c.rules) || (base == nil) != (old.Base == nil) || base != nil && *base != *old.Base {
-		return false
-	}
-	for i, r := range c.rules {
-		if old.Rules[i].Sum != xxhash.Sum64String(r.text) {
-			return false
-		}
-	}
-	return true
+// decoding is what the chains of one call to [Listing.Table] share.
+type decoding struct {
+	chains   map[string]*rawChain
+	previous ruleset.Table
+	parser   ruleParser
+	// first is the error at the lowest line.
+	first *LineError
 }
 
-func (c *listedChain) decode(old *ruleset.Chain, parser *ruleParser) ([]ruleset.Rule, *LineError) {
-	known := map[uint64]*ruleset.Rule{}
-	if old != nil {
-		for i := range old.Rules {
-			known[old.Rules[i].Sum] = &old.Rules[i]
-		}
-	}
-	rules := make([]ruleset.Rule, len(c.rules))
-	for i, r := range c.rules {
-		sum := xxhash.Sum64String(r.text)
-		if rule := known[sum]; rule != nil {
-			rules[i] = *rule
-			continue
-		}
-		var err error
-		if rules[i], err = parser.parse(r.text, sum); err != nil {
-			return nil, &LineError{r.line, err}
-		}
-	}
-	return rules, nil
+// rawChain is a [dataplane.RawChain] in text.
+type rawChain struct {
+	*decoding
+	*listedChain
+	name string
+	// copied is set once name outlasts the text.
+	copied bool
 }
 
-func baseOf(table, chain, policy string) *ruleset.Base {
-	for hook := range ruleset.HookCount {
-		if policy == "" || chain != strings.ToUpper(hook.String()) {
-			continue
-		}
-		b := &ruleset.Base{Hook: hook, NAT: table == ruleset.NATTable, Drops: policy == "DROP"}
-		if b.Redirects() {
-			b.Priority = ruleset.DNATPriority
-		} else if b.NAT {
-			b.Priority = -ruleset.DNATPriority
-		}
-		return b
+func (c *rawChain) Name() string {
+	if c.copied {
+		return c.name
 	}
-	return nil
+	if old := c.previous.Chains.Get(c.name); old != nil {
+		return old.Name
+	}
+	c.name, c.copied = strings.Clone(c.name), true
+	return c.name
+}
+
+func (c *rawChain) Policy() string   { return c.policy }
+func (c *rawChain) Len() int         { return len(c.rules) }
+func (c *rawChain) Sum(i int) uint64 { return xxhash.Sum64String(c.rules[i].text) }
+
+func (c *rawChain) Decode(i int, sum uint64) ruleset.Rule {
+	rule, err := c.parser.parse(c.rules[i].text, sum)
+	if line := c.rules[i].line; err != nil && (c.first == nil || line < c.first.Line) {
+		c.first = &LineError{line, err}
+	}
+	return rule
 }

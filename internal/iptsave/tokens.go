@@ -2,6 +2,7 @@ package iptsave
 
 import (
 	"errors"
+	"slices"
 	"strings"
 )
 
@@ -73,10 +74,18 @@ func continues(line string) bool {
 	}
 }
 
-// option is a flag with its first argument, such as "! --dport 80". No option that is understood has a second.
+// option is a flag with its first two arguments, such as "! --dport 80".
 type option struct {
-	flag, arg   string
-	hasArg, not bool
+	flag, arg, second string
+	hasArg, not       bool
+}
+
+// argOf returns a flag's first argument, or "".
+func argOf(options []option, flag string) string {
+	if i := slices.IndexFunc(options, func(o option) bool { return o.flag == flag }); i >= 0 {
+		return options[i].arg
+	}
+	return ""
 }
 
 // takesText lists the flags whose argument is free text, which may look like a flag.
@@ -107,6 +116,8 @@ func splitOptions(options []option, s string) ([]option, error) {
 			return nil, errors.New("the rule does not start with an option")
 		case !options[last].hasArg:
 			options[last].arg, options[last].hasArg = t.text, true
+		case options[last].second == "":
+			options[last].second = t.text
 		}
 	}
 	return options, nil

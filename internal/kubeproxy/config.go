@@ -20,20 +20,29 @@ import (
 type configz struct {
 	Mode               string
 	HostnameOverride   string
+	BindAddress        string
 	HealthzBindAddress string
 	FeatureGates       map[string]bool
 	NodePortAddresses  []string
 	DetectLocalMode    string
-	ClusterCIDR        string                          // except in 1.31 to 1.35
-	DetectLocal        struct{ ClusterCIDRs []string } // 1.31 to 1.35
-	SyncPeriod         duration                        // 1.31 to 1.35
+	ClusterCIDR        string                       // except in 1.31 to 1.35
+	Linux              struct{ MasqueradeAll bool } // 1.31 to 1.35
+	SyncPeriod         duration                     // 1.31 to 1.35
 
+	DetectLocal struct {
+		ClusterCIDRs                         []string // 1.31 to 1.35
+		BridgeInterface, InterfaceNamePrefix string
+	}
 	IPTables struct {
+		MasqueradeAll      bool // for IPVS mode too
 		SyncPeriod         duration
 		LocalhostNodePorts *bool
 	}
-	NFTables struct{ SyncPeriod duration }
-	IPVS     struct {
+	NFTables struct {
+		MasqueradeAll bool
+		SyncPeriod    duration
+	}
+	IPVS struct {
 		SyncPeriod   duration
 		ExcludeCIDRs []string
 	}
@@ -86,13 +95,25 @@ func (z *configz) config() *service.ProxyConfig {
 		service.ModeNFTables: z.NFTables.SyncPeriod,
 		service.ModeIPVS:     z.IPVS.SyncPeriod,
 	}
+	clusterCIDRs := append(strings.Split(z.ClusterCIDR, ","), z.DetectLocal.ClusterCIDRs...)
 	c := &service.ProxyConfig{
 		NodeName:             strings.ToLower(strings.TrimSpace(z.HostnameOverride)),
 		SyncPeriod:           time.Duration(cmp.Or(z.SyncPeriod, periods[z.mode()])),
 		DetectLocal:          cmp.Or(service.DetectLocal(z.DetectLocalMode), service.DetectClusterCIDR),
-		ClusterCIDRs:         parsePrefixes(append(strings.Split(z.ClusterCIDR, ","), z.DetectLocal.ClusterCIDRs...)...),
+		ClusterCIDRs:         parsePrefixes(clusterCIDRs...),
 		NoLocalhostNodePorts: z.IPTables.LocalhostNodePorts != nil && !*z.IPTables.LocalhostNodePorts,
 		ExcludeCIDRs:         parsePrefixes(z.IPVS.ExcludeCIDRs...),
+	}
+	c.MasqueradeAll = z.Linux.MasqueradeAll || z.IPTables.MasqueradeAll
+	if z.mode() == service.ModeNFTables {
+		c.MasqueradeAll = z.Linux.MasqueradeAll || z.NFTables.MasqueradeAll
+	}
+	c.PodInterface = map[service.DetectLocal]string{
+		service.DetectBridge:          z.DetectLocal.BridgeInterface,
+		service.DetectInterfacePrefix: z.DetectLocal.InterfaceNamePrefix,
+	}[c.DetectLocal]
+	if addr, ok := netip.AddrFromSlice(netutils.ParseIPSloppy(z.BindAddress)); ok && !addr.Unmap().IsUnspecified() {
+		c.BindAddress = addr.Unmap()
 	}
 	if len(z.FeatureGates) > 0 {
 		c.FeatureGates = z.FeatureGates

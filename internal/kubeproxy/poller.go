@@ -17,8 +17,8 @@ import (
 	"strings"
 	"time"
 
+	"proxyhealth_exporter/internal/poll"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/source"
 )
 
 const (
@@ -26,7 +26,9 @@ const (
 	defaultBase6 = "http://[::1]:10249"
 
 	requestTimeout = 2 * time.Second
-	maxSmallBody   = 1 << 20
+	// deadline leaves room for each request of a poll to time out.
+	deadline     = 8 * requestTimeout
+	maxSmallBody = 1 << 20
 	// A scrape of k3s is costly to both sides, so each bytesPerInterval adds an
 	// interval to the wait, up to maxStretch.
 	bytesPerInterval = 256 << 10
@@ -35,16 +37,15 @@ const (
 
 // Poller polls one kube-proxy.
 type Poller struct {
-	interval time.Duration
-	logger   *slog.Logger
-	notify   func()
-	client   *http.Client
-	latest   source.Latest[Reading]
+	loop   *poll.Loop[Reading]
+	logger *slog.Logger
+	client *http.Client
 
 	// Only Run's goroutine uses these.
 	bases      []string // the one that last answered comes first
 	started    float64  // when the kube-proxy that was described began
 	described  bool
+	size       int // of the last scrape
 	healthBase string
 	healthPath string
 }
@@ -54,56 +55,51 @@ type Poller struct {
 func New(url string, interval time.Duration, logger *slog.Logger, notify func()) *Poller {
 	base := strings.TrimSuffix(strings.TrimRight(cmp.Or(url, defaultBase), "/"), "/metrics")
 	p := &Poller{
-		interval: interval, logger: logger, notify: notify, bases: []string{base},
+		logger: logger, bases: []string{base},
 		client: &http.Client{
-			Timeout:       requestTimeout,
-			Transport:     &http.Transport{DisableCompression: true, MaxResponseHeaderBytes: 64 << 10, TLSHandshakeTimeout: requestTimeout},
+			Timeout: requestTimeout,
+			Transport: &http.Transport{
+				DisableCompression: true, MaxResponseHeaderBytes: 64 << 10, TLSHandshakeTimeout: requestTimeout,
+			},
 			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 		},
 	}
 	if base == defaultBase {
 		p.bases = append(p.bases, defaultBase6)
 	}
+	p.loop = poll.New(poll.Options[Reading]{
+		Read: p.read, Deadline: deadline, Logger: logger, Name: "kube-proxy's metrics",
+		Notify: notify, Changed: func(_, _ Reading) bool { return true },
+		Rest: func(poll.Round) time.Duration {
+			return interval + min(interval*time.Duration(p.size/bytesPerInterval), maxStretch)
+		},
+	})
 	return p
 }
 
 // Reading returns the latest poll. It must not be changed.
-func (p *Poller) Reading() Reading { return p.latest.Load() }
+func (p *Poller) Reading() Reading {
+	latest := p.loop.Latest()
+	if !latest.Status.Up() {
+		return Reading{Status: latest.Status, Proxy: latest.Value.Proxy}
+	}
+	latest.Value.Status = latest.Status
+	return latest.Value
+}
 
 // Run polls until ctx ends.
 func (p *Poller) Run(ctx context.Context) {
 	defer p.client.CloseIdleConnections()
-	for source.Sleep(ctx, p.poll(ctx)) {
-	}
+	p.loop.Run(ctx)
 }
 
-// poll reads kube-proxy once and returns the time to the next poll.
-func (p *Poller) poll(ctx context.Context) time.Duration {
-	before, start := p.latest.Load(), time.Now()
+func (p *Poller) read(ctx context.Context, last Reading) (Reading, error) {
 	s, err := p.scrape(ctx)
-	status := before.Status.Record(start, err)
-	r := Reading{Proxy: before.Proxy}
-	if err == nil {
-		r = p.interpret(ctx, s, before)
-	} else {
+	if p.size = s.size; err != nil {
 		p.described = false
+		return last, err
 	}
-	if ctx.Err() != nil {
-		return 0
-	}
-	r.Status = status
-	p.latest.Store(r)
-
-	switch {
-	case err != nil && before.Status.Err == nil:
-		p.logger.Warn("Can't read kube-proxy's metrics", "err", err)
-	case err == nil && before.Status.Err != nil:
-		p.logger.Info("kube-proxy's metrics are readable again")
-	}
-	if p.notify != nil {
-		p.notify()
-	}
-	return p.interval + min(p.interval*time.Duration(s.size/bytesPerInterval), maxStretch)
+	return p.interpret(ctx, s, last), nil
 }
 
 func (p *Poller) scrape(ctx context.Context) (scrape, error) {
@@ -136,7 +132,7 @@ func (p *Poller) interpret(ctx context.Context, s scrape, before Reading) Readin
 	restarted := started != p.started
 	if restarted || !p.described {
 		p.started = started
-		proxy = p.describe(ctx, proxy)
+		proxy = p.describe(ctx, proxy, s.gates())
 	}
 	proxy.Version = s.version()
 	r := s.reading(proxy.Mode)
@@ -149,7 +145,7 @@ func (p *Poller) interpret(ctx context.Context, s scrape, before Reading) Readin
 
 // describe reads the mode and the configuration. What gets no answer keeps its
 // last value and is asked for again; what gets a useless answer is unknown.
-func (p *Poller) describe(ctx context.Context, proxy service.Proxy) service.Proxy {
+func (p *Poller) describe(ctx context.Context, proxy service.Proxy, gates map[string]bool) service.Proxy {
 	config, configErr := p.fetch(ctx, p.bases[0]+"/configz")
 	mode, modeErr := p.fetch(ctx, p.bases[0]+"/proxyMode")
 	p.described = answered(configErr) && answered(modeErr)
@@ -158,6 +154,9 @@ func (p *Poller) describe(ctx context.Context, proxy service.Proxy) service.Prox
 		z, err := decodeConfigz(config)
 		if err == nil {
 			proxy.Config, proxy.Mode = z.config(), z.mode()
+			if len(gates) > 0 { // /configz has only those that were set by name, and AllAlpha sets many
+				proxy.Config.FeatureGates = gates
+			}
 			p.healthBase, p.healthPath = healthBase(z.HealthzBindAddress, p.bases[0]), "/livez"
 		} else if p.described {
 			p.logger.Warn("Can't read kube-proxy's configuration", "err", cmp.Or(configErr, err))

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"maps"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -79,7 +80,7 @@ func (s *stub) count(path string) int {
 func quiet(url string) *Poller { return New(url, time.Second, slog.New(slog.DiscardHandler), nil) }
 
 func pollOnce(t *testing.T, p *Poller) Reading {
-	p.poll(t.Context())
+	p.loop.Once(t.Context())
 	return p.Reading()
 }
 
@@ -170,6 +171,19 @@ func TestConfigurationIsReadOncePerProcess(t *testing.T) {
 	want := service.Proxy{Version: service.Version{Minor: 33, Patch: 4}, Mode: service.ModeNFTables}
 	if got := pollOnce(t, p).Proxy; got != want {
 		t.Errorf("after a restart: %+v, want %+v", got, want)
+	}
+}
+
+func TestGatesAreThoseInEffect(t *testing.T) {
+	s := newStub(t, "127.0.0.1:0")
+	s.set("/metrics", text(fmt.Sprintf(`%s 1
+# TYPE %s gauge
+%[2]s{name="PreferSameTrafficDistribution",stage="ALPHA"} 1
+%[2]s{name="LoadBalancerIPMode",stage="BETA"} 0
+`, lastQueued, featureEnabled)))
+	want := map[string]bool{"PreferSameTrafficDistribution": true, "LoadBalancerIPMode": false}
+	if got := pollOnce(t, quiet(s.URL)).Proxy.Config.FeatureGates; !maps.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
 	}
 }
 

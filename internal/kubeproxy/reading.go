@@ -103,7 +103,8 @@ func (s scrape) durations(family string, mode service.Mode) []SyncDuration {
 	// them, so once there has been a sync the samples decide.
 	split := full.GetSampleCount()+partial.GetSampleCount() > 0
 	if !split && all.GetSampleCount() == 0 {
-		split = mode == service.ModeIPTables && (family != "" || full != nil) || mode == service.ModeNFTables && family != ""
+		split = mode == service.ModeIPTables && (family != "" || full != nil) ||
+			mode == service.ModeNFTables && family != ""
 	}
 	if split {
 		return []SyncDuration{relay(family, KindFull, full), relay(family, KindPartial, partial)}
@@ -118,7 +119,8 @@ func relay(family string, kind Kind, h *dto.Histogram) SyncDuration {
 		Count: h.GetSampleCount(), Sum: h.GetSampleSum(), Buckets: map[float64]uint64{},
 	}
 	for _, bound := range relayedBounds() {
-		i := slices.IndexFunc(h.GetBucket(), func(b *dto.Bucket) bool { return math.Abs(b.GetUpperBound()-bound) < 1e-9 })
+		i := slices.IndexFunc(h.GetBucket(),
+			func(b *dto.Bucket) bool { return math.Abs(b.GetUpperBound()-bound) < 1e-9 })
 		switch {
 		case i >= 0:
 			d.Buckets[bound] = h.GetBucket()[i].GetCumulativeCount()
@@ -141,7 +143,8 @@ func (s scrape) failures(family string, mode service.Mode) []SyncFailures {
 	restores := s.value(restoreFailures, family)
 	switch {
 	case counts(nftFailures, service.ModeNFTables):
-		return []SyncFailures{series(KindAny, s.value(nftFailures, family)), series(KindCleanup, s.value(cleanupFailures, family))}
+		return []SyncFailures{series(KindAny, s.value(nftFailures, family)),
+			series(KindCleanup, s.value(cleanupFailures, family))}
 	case counts(partialFailures, service.ModeIPTables):
 		// A failed partial restore is counted in both of kube-proxy's counters.
 		partial := s.value(partialFailures, family)

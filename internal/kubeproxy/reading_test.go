@@ -79,7 +79,7 @@ func TestEachVersion(t *testing.T) {
 			case mode == service.ModeNFTables:
 				want.NodePortCIDRs = prefixes("192.0.2.10/32", "2001:db8::10/128")
 			}
-			if diff := cmp.Diff(want, config, cmpopts.EquateComparable(netip.Prefix{})); diff != "" {
+			if diff := cmp.Diff(want, config, cmpopts.EquateComparable(netip.Prefix{}, netip.Addr{})); diff != "" {
 				t.Errorf("configuration (-want +got):\n%s", diff)
 			}
 
@@ -136,9 +136,18 @@ func TestParseConfig(t *testing.T) {
 		{wrap(`{"HostnameOverride":" Node-B ","IPTables":{"LocalhostNodePorts":false},"NodePortAddresses":["localhost","all"]}`), "iptables",
 			service.ProxyConfig{NodeName: "node-b", DetectLocal: service.DetectClusterCIDR, NoLocalhostNodePorts: true,
 				NodePortCIDRs: prefixes("127.0.0.0/8", "::1/128", "0.0.0.0/0", "::/0")}},
+		{wrap(`{"Mode":"nftables","BindAddress":"192.0.2.7","IPTables":{"MasqueradeAll":true}}`), "nftables",
+			service.ProxyConfig{DetectLocal: service.DetectClusterCIDR, BindAddress: netip.MustParseAddr("192.0.2.7")}},
+		{wrap(`{"Mode":"ipvs","BindAddress":"::","IPTables":{"MasqueradeAll":true}}`), "ipvs",
+			service.ProxyConfig{DetectLocal: service.DetectClusterCIDR, MasqueradeAll: true}},
+		{wrap(`{"Linux":{"MasqueradeAll":true},"DetectLocalMode":"BridgeInterface","DetectLocal":{"BridgeInterface":"cni0"}}`), "iptables",
+			service.ProxyConfig{DetectLocal: service.DetectBridge, PodInterface: "cni0", MasqueradeAll: true}},
+		{wrap(`{"mode":"nftables","nftables":{"masqueradeAll":true},"detectLocalMode":"InterfaceNamePrefix",` +
+			`"detectLocal":{"bridgeInterface":"cni0","interfaceNamePrefix":"cali"}}`), "nftables",
+			service.ProxyConfig{DetectLocal: service.DetectInterfacePrefix, PodInterface: "cali", MasqueradeAll: true}},
 	} {
 		got, mode, err := ParseConfig(tc.data)
-		if diff := cmp.Diff(&tc.want, got, cmpopts.EquateComparable(netip.Prefix{})); err != nil || mode != tc.mode || diff != "" {
+		if diff := cmp.Diff(&tc.want, got, cmpopts.EquateComparable(netip.Prefix{}, netip.Addr{})); err != nil || mode != tc.mode || diff != "" {
 			t.Errorf("%.80s: mode %q, error %v (-want +got):\n%s", tc.data, mode, err, diff)
 		}
 	}

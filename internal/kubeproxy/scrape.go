@@ -28,13 +28,14 @@ const (
 	nftFailures     = rulesPrefix + "nftables_sync_failures_total"
 	cleanupFailures = rulesPrefix + "nftables_cleanup_failures_total"
 	buildInfo       = "kubernetes_build_info"
+	featureEnabled  = "kubernetes_feature_enabled"
 	startTime       = "process_start_time_seconds"
 )
 
 const (
 	// maxBody leaves room for k3s, which serves every component's metrics here.
 	maxBody = 32 << 20
-	// maxKept bounds the lines that are parsed. kube-proxy has about 12 KiB of them.
+	// maxKept bounds the lines that are parsed. kube-proxy has about 40 KiB of them.
 	maxKept = 256 << 10
 	maxLine = 16 << 10
 )
@@ -92,7 +93,7 @@ func wanted(line []byte) bool {
 	line = bytes.TrimPrefix(line, []byte("# TYPE "))
 	for _, name := range [...]string{
 		anyDuration, fullDuration, partialDuration, lastQueued, lastSynced,
-		restoreFailures, partialFailures, nftFailures, cleanupFailures, buildInfo, startTime,
+		restoreFailures, partialFailures, nftFailures, cleanupFailures, buildInfo, featureEnabled, startTime,
 	} {
 		if len(line) > len(name) && string(line[:len(name)]) == name {
 			return true
@@ -131,6 +132,15 @@ func (s scrape) version() service.Version {
 	v = service.Version{}
 	_, _ = fmt.Sscanf(label(s.find(buildInfo, ""), "minor"), "%d", &v.Minor)
 	return v
+}
+
+// gates returns the feature gates that are in effect, which kube-proxy reports from 1.26.
+func (s scrape) gates() map[string]bool {
+	gates := map[string]bool{}
+	for _, m := range s.metrics[featureEnabled].GetMetric() {
+		gates[label(m, "name")] = m.GetGauge().GetValue()+m.GetUntyped().GetValue() == 1
+	}
+	return gates
 }
 
 func label(m *dto.Metric, name string) string {

@@ -92,11 +92,13 @@ func startAPI(t TB, n *Namespace, etcdPath string, flags []string) *API {
 	}, flags...)...)
 	a.awaitReady(t)
 
-	must(t, a.Request(http.MethodPost, "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", json.RawMessage(proxierBinding), nil))
+	must(t, a.Request(http.MethodPost, "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings",
+		json.RawMessage(proxierBinding), nil))
 	a.Server.Eventually(t, a.proxiersAllowed)
 	// The server creates this Service after it is ready, and no test expects a late arrival.
 	a.Server.Eventually(t, func() error {
-		return a.Request(http.MethodGet, "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes", nil, nil)
+		return a.Request(http.MethodGet, "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes", nil,
+			nil)
 	})
 	return a
 }
@@ -119,7 +121,8 @@ func (a *API) proxiersAllowed() error {
 			Allowed bool `json:"allowed"`
 		} `json:"status"`
 	}
-	err := a.Request(http.MethodPost, "/apis/authorization.k8s.io/v1/subjectaccessreviews", json.RawMessage(proxierReview), &review)
+	err := a.Request(http.MethodPost, "/apis/authorization.k8s.io/v1/subjectaccessreviews",
+		json.RawMessage(proxierReview), &review)
 	if err == nil && !review.Status.Allowed {
 		return &APIError{Code: http.StatusForbidden, Message: "system:node-proxier is not bound yet"}
 	}

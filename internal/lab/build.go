@@ -28,7 +28,8 @@ var buildExporter = sync.OnceValues(func() (string, error) {
 	cmd := exec.Command("go", "build", "-buildvcs=false", fmt.Sprintf("-race=%t", raceEnabled()), "-o", path, ".")
 	cmd.Dir = root
 	if out, err := cmd.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("build the exporter (the lab has no network, so run `go mod download` first): %w\n%s", err, out)
+		return "", fmt.Errorf("build the exporter (the lab has no network, so run `go mod download` first): %w\n%s",
+			err, out)
 	}
 	return path, nil
 })

@@ -56,7 +56,8 @@ func (a *API) Request(method, path string, in, out any) error {
 	case err != nil:
 		return err
 	case resp.StatusCode >= http.StatusMultipleChoices:
-		return &APIError{Code: resp.StatusCode, Message: fmt.Sprintf("%s %s: %s", method, path, bytes.TrimSpace(answer))}
+		return &APIError{Code: resp.StatusCode,
+			Message: fmt.Sprintf("%s %s: %s", method, path, bytes.TrimSpace(answer))}
 	case out == nil:
 		return nil
 	}
@@ -111,7 +112,8 @@ func (a *API) apply(o Object) error {
 	if isNotFound(err) {
 		err = a.Request(http.MethodPost, collection(o), o, o)
 	}
-	if err != nil || !isService || svc.Spec.Type != corev1.ServiceTypeLoadBalancer || reflect.DeepEqual(status, svc.Status) {
+	if err != nil || !isService || svc.Spec.Type != corev1.ServiceTypeLoadBalancer ||
+		reflect.DeepEqual(status, svc.Status) {
 		return err
 	}
 	svc.Status = status

@@ -32,6 +32,10 @@ type Cluster struct {
 	Outside, Pod *Namespace
 	// Backends owns the addresses of the pods on other nodes.
 	Backends *Namespace
+
+	// Only a wired node has these.
+	localPods []*Namespace
+	caller    *caller
 }
 
 // New starts a control plane on a node named [NodeName], with no kube-proxy yet.
@@ -74,7 +78,7 @@ func Node(name string) *corev1.Node {
 		Labels: map[string]string{corev1.LabelHostname: name, corev1.LabelTopologyZone: Zone},
 	}}
 	for _, f := range inet.Families() {
-		node.Spec.PodCIDRs = append(node.Spec.PodCIDRs, nodePodCIDR(f))
+		node.Spec.PodCIDRs = append(node.Spec.PodCIDRs, NodePodCIDR(f))
 		node.Status.Addresses = append(node.Status.Addresses,
 			corev1.NodeAddress{Type: corev1.NodeInternalIP, Address: NodeIP(f).String()})
 	}

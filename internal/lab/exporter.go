@@ -88,7 +88,8 @@ func (n *Namespace) StartExporter(t TB, o ExporterOptions) *Exporter {
 	t.Cleanup(func() {
 		e.Kill()
 		log := e.Log()
-		if at := regexp.MustCompile(`WARNING: DATA RACE|(?m:^(panic|fatal error): )|http: panic serving`).FindStringIndex(log); at != nil {
+		crash := regexp.MustCompile(`WARNING: DATA RACE|(?m:^(panic|fatal error): )|http: panic serving`)
+		if at := crash.FindStringIndex(log); at != nil {
 			t.Errorf("the exporter crashed or raced:\n%.8000s", log[at[0]:])
 		}
 	})
@@ -128,6 +129,7 @@ type FamilyHealth struct {
 	Generation uint64   `json:"generation"`
 	LagSeconds float64  `json:"lag_seconds"`
 	Reasons    []string `json:"reasons"`
+	Blocked    []string `json:"blocked"`
 	Evidence   []string `json:"evidence"`
 	Message    string   `json:"message"`
 }
@@ -181,7 +183,8 @@ func (e *Exporter) AwaitFault(t TB, f inet.Family, reason string) (h Health) {
 	t.Helper()
 	e.Eventually(t, func() error {
 		h = e.Health(t)
-		if got := h.Family(f); got.State != Stale || !slices.Contains(got.Reasons, reason) || h.Family(f.Other()).State != Healthy {
+		if got := h.Family(f); got.State != Stale || !slices.Contains(got.Reasons, reason) ||
+			h.Family(f.Other()).State != Healthy {
 			return fmt.Errorf("want %v alone stale with %s, got %s", f, reason, h.Body)
 		}
 		return nil
@@ -196,7 +199,7 @@ func (e *Exporter) AwaitSynced(t TB) (h Health) {
 	e.Eventually(t, func() error {
 		h = e.Health(t)
 		m := e.Metrics(t)
-		if !h.Healthy || m.Sum("proxyhealth_mismatches") != 0 {
+		if !h.Healthy || m.Sum(t, "proxyhealth_mismatches") != 0 {
 			return fmt.Errorf("want no mismatch, got %s\n%v", h.Body, m.Select("proxyhealth_mismatches"))
 		}
 		return nil

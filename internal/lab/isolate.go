@@ -65,7 +65,8 @@ func reexec(files []*os.File) int {
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT)
 	if err := cmd.Start(); err != nil {
-		fmt.Fprintf(os.Stderr, "lab: cannot create namespaces: %v\nRun as root, or allow unprivileged user namespaces.\n", err)
+		fmt.Fprintf(os.Stderr,
+			"lab: cannot create namespaces: %v\nRun as root, or allow unprivileged user namespaces.\n", err)
 		return 1
 	}
 	go func() {

@@ -34,7 +34,8 @@ func TestFaultsAreReal(t *testing.T) {
 			c := cluster.AddNode(t, name)
 			c.ServeEndpoints(t, lab.TargetPort)
 			move := func(endpoint int) {
-				c.Apply(t, lab.Service(name), lab.Slice(name, inet.IPv4, endpoint), lab.Slice(name, inet.IPv6, endpoint))
+				c.Apply(t, lab.Service(name), lab.Slice(name, inet.IPv4, endpoint),
+					lab.Slice(name, inet.IPv6, endpoint))
 			}
 			var proxy *lab.Proxy
 			leadsTo := func(f inet.Family, endpoint int) {
@@ -74,7 +75,8 @@ func TestFaultsAreReal(t *testing.T) {
 			if code, body := proxy.Healthz(t); code != http.StatusOK {
 				t.Errorf("kube-proxy's /healthz: %d %s", code, body)
 			}
-			if n := proxy.Metrics(t).Value(t, "kubeproxy_sync_proxy_rules_duration_seconds_count", "ip_family", "IPv6"); n < 2 {
+			if n := proxy.Metrics(t).Value(t, "kubeproxy_sync_proxy_rules_duration_seconds_count", "ip_family",
+				"IPv6"); n < 2 {
 				t.Errorf("kube-proxy counts %v IPv6 syncs", n)
 			}
 			if sent, received := proxy.Relay.Bytes(); sent == 0 || received == 0 {

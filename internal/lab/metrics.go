@@ -2,6 +2,7 @@ package lab
 
 import (
 	"bytes"
+	"fmt"
 
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
@@ -43,13 +44,42 @@ func (m Metrics) Select(name string, labels ...string) Metrics {
 	return selected
 }
 
-// Sum adds up what [Metrics.Select] returns, which may be nothing.
-func (m Metrics) Sum(name string, labels ...string) float64 {
-	var sum float64
-	for _, s := range m.Select(name, labels...) {
+// Sum adds up what [Metrics.Select] returns. It fails if that is nothing, since
+// a series that is absent or misspelt must not pass for zero.
+func (m Metrics) Sum(t TB, name string, labels ...string) float64 {
+	t.Helper()
+	sum, err := m.sum(name, labels)
+	must(t, err)
+	return sum
+}
+
+// Want returns an error unless the selected series exist and add up to want.
+func (m Metrics) Want(want float64, name string, labels ...string) error {
+	sum, err := m.sum(name, labels)
+	if err == nil && sum != want {
+		return fmt.Errorf("want %s%q to add up to %v, got:\n%v", name, labels, want, m.Select(name, labels...))
+	}
+	return err
+}
+
+// WantSome returns an error unless the selected series add up to more than zero.
+func (m Metrics) WantSome(name string, labels ...string) error {
+	sum, err := m.sum(name, labels)
+	if err == nil && sum <= 0 {
+		return fmt.Errorf("want %s%q above zero, among:\n%v", name, labels, m.Select(name))
+	}
+	return err
+}
+
+func (m Metrics) sum(name string, labels []string) (sum float64, err error) {
+	selected := m.Select(name, labels...)
+	if len(selected) == 0 {
+		return 0, fmt.Errorf("no series matches %s%q, among:\n%v", name, labels, m.Select(name))
+	}
+	for _, s := range selected {
 		sum += float64(s.Value)
 	}
-	return sum
+	return sum, nil
 }
 
 // Value returns the value of a series, and fails unless exactly one matches.

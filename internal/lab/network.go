@@ -67,19 +67,19 @@ func (c *Cluster) wire(t TB) {
 		for _, f := range families {
 			length := pick(f, "24", "64 nodad")
 			fmt.Fprintf(&node, "address add %s/%s dev %s\n", nodeSide(f), length, device)
-			peers[peer] += fmt.Sprintf("address add %s/%s dev eth0\nroute add default via %s\n", peerSide(f), length, nodeSide(f))
+			peers[peer] += fmt.Sprintf("address add %s/%s dev eth0\nroute add default via %s\n", peerSide(f), length,
+				nodeSide(f))
 		}
 	}
-	backendsIP := func(f inet.Family) netip.Addr { return pickAddr(f, "172.31.255.2", "fd00:172:31::2") }
 	link("eth0", c.Outside, NodeIP, OutsideIP)
 	link("pod0", c.Pod, func(f inet.Family) netip.Addr { return PodIP(f).Prev() }, PodIP)
-	link("eth1", c.Backends, func(f inet.Family) netip.Addr { return backendsIP(f).Prev() }, backendsIP)
+	link("eth1", c.Backends, func(f inet.Family) netip.Addr { return BackendsIP(f).Prev() }, BackendsIP)
 	for _, f := range families {
 		pods := strings.Split(PodCIDRs, ",")[f]
-		fmt.Fprintf(&node, "route add default via %s\nroute add %s via %s\n", OutsideIP(f), pods, backendsIP(f))
+		fmt.Fprintf(&node, "route add default via %s\nroute add %s via %s\n", OutsideIP(f), pods, BackendsIP(f))
 		// Every pod address is local there, but for the node's own pods.
 		peers[c.Backends] += fmt.Sprintf("route add local %s dev lo table main\nroute add %s via %s\n",
-			pods, nodePodCIDR(f), backendsIP(f).Prev())
+			pods, NodePodCIDR(f), BackendsIP(f).Prev())
 	}
 	c.Pipe(t, node.String(), Tool(t, "ip"), "-batch", "-")
 	for peer, script := range peers {
@@ -87,7 +87,11 @@ func (c *Cluster) wire(t TB) {
 	}
 }
 
-func nodePodCIDR(f inet.Family) string { return pick(f, "10.244.0.0/24", "fd00:10:244::/64") }
+// BackendsIP returns the address of [Cluster.Backends] on its link to the node.
+func BackendsIP(f inet.Family) netip.Addr { return pickAddr(f, "172.31.255.2", "fd00:172:31::2") }
+
+// NodePodCIDR returns the part of [PodCIDRs] that is on the node.
+func NodePodCIDR(f inet.Family) string { return pick(f, "10.244.0.0/24", "fd00:10:244::/64") }
 
 // ServeEndpoints answers TCP connections to port at every [EndpointIP], for [Namespace.Reach].
 func (c *Cluster) ServeEndpoints(t TB, port int) {

@@ -30,6 +30,8 @@ type ProxyOptions struct {
 	Flags []string
 	// Failing lists the families whose writes fail from start-up.
 	Failing []inet.Family
+	// QuickFirstSync spares iptables-nft-restore minutes on a first sync of thousands of Services.
+	QuickFirstSync bool
 }
 
 // Proxy is a running kube-proxy.
@@ -51,6 +53,11 @@ func (c *Cluster) StartProxy(t TB, o ProxyOptions) *Proxy {
 	relay, kubeconfig := c.Connect(t, ProxyToken)
 	p := &Proxy{Relay: relay, Backend: o.Backend, wrappers: c.mkdir(t, "wrappers")}
 	p.writeWrappers(t)
+	if o.QuickFirstSync && o.Backend == IPTablesNFT {
+		for _, f := range inet.Families() {
+			must(t, os.WriteFile(p.marker(f)+".quick", nil, 0o600))
+		}
+	}
 	for _, f := range o.Failing {
 		p.FailWrites(t, f)
 	}
@@ -85,11 +92,17 @@ func (c *Cluster) StartProxy(t TB, o ProxyOptions) *Proxy {
 // Probes and listings still work, as they do when a kernel rejects a rule.
 const (
 	restoreWrapper = `#!/bin/sh
-if [ -e '%s' ] && [ "$1" != --version ]; then
+if [ -e '%[1]s' ] && [ "$1" != --version ]; then
 	echo 'the lab fails this write' >&2
 	exit 1
 fi
-exec '%s' "$@"
+if [ -e '%[1]s.quick' ] && [ "$1" != --version ]; then
+	# After a listing, version 1.8.9 no longer searches a list of the chains for each rule.
+	rm '%[1]s.quick'
+	sed '/^\*nat$/a -S' | '%[2]s' "$@"
+	exit
+fi
+exec '%[2]s' "$@"
 `
 	nftWrapper = `#!/bin/sh
 if [ "$1" != -f ] || { [ ! -e '%[1]s' ] && [ ! -e '%[2]s' ]; }; then

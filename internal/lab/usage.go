@@ -39,13 +39,7 @@ func (p *Process) Usage(t TB) Usage {
 	for _, ticks := range strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:])[11:15] {
 		u.CPU += time.Duration(number(ticks)) * 10 * time.Millisecond
 	}
-	for line := range strings.Lines(read("status")) {
-		switch fields := strings.Fields(line); fields[0] {
-		case "VmRSS:":
-			u.RSS = number(fields[1]) << 10
-		case "VmHWM:":
-			u.PeakRSS = number(fields[1]) << 10
-		}
-	}
+	s := readStatus(p.PID())
+	u.RSS, u.PeakRSS = s.rss, s.peakRSS
 	return u
 }

@@ -1,5 +1,5 @@
-// Package report is the exporter's verdict at one moment. Metrics, /healthz,
-// /status and check are all views of a Report, so none of them reads the kernel.
+// Package report is the verdict at one moment, with all that is shown beside it. Metrics,
+// /healthz, /status and check are views of a Report, so none of them reads the kernel.
 package report
 
 import (
@@ -11,57 +11,13 @@ import (
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/conntrack"
 	"proxyhealth_exporter/internal/kubeproxy"
+	"proxyhealth_exporter/internal/network"
 	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/snapshot"
 	"proxyhealth_exporter/internal/source"
+	"proxyhealth_exporter/internal/verdict"
 )
-
-// State is a family's health.
-type State string
-
-// The states.
-const (
-	Healthy State = "healthy"
-	Stale   State = "stale"
-	Unused  State = "unused"
-	Unknown State = "unknown"
-)
-
-// States returns every state.
-func States() []State { return []State{Healthy, Stale, Unused, Unknown} }
-
-// Passes reports whether /healthz passes in this state.
-func (s State) Passes() bool { return s == Healthy || s == Unused }
-
-// Evidence is something that a verdict rests on.
-type Evidence string
-
-// The kinds of evidence.
-const (
-	FromAPI       Evidence = "api"
-	FromStructure Evidence = "structure"
-	FromKubeProxy Evidence = "kube_proxy"
-)
-
-// SyncOverdue is the reason for a stale family when, with no API, only kube-proxy's own signals show it.
-const SyncOverdue service.Reason = "sync_overdue"
-
-// Warning is a condition that never fails health.
-type Warning string
-
-// The warnings.
-const (
-	TopologyIgnored Warning = "topology_ignored"
-	LeftoverRules   Warning = "leftover_rules"
-	NoRoute         Warning = "no_route"
-	ForwardingOff   Warning = "forwarding_off"
-	StaleUDPFlows   Warning = "stale_udp_flows"
-)
-
-// Warnings returns every warning.
-func Warnings() []Warning {
-	return []Warning{TopologyIgnored, LeftoverRules, NoRoute, ForwardingOff, StaleUDPFlows}
-}
 
 // Report is immutable once published.
 type Report struct {
@@ -70,51 +26,35 @@ type Report struct {
 	StaleAfter time.Duration
 	Families   inet.PerFamily[Family]
 	KubeProxy  kubeproxy.Reading
+	Host       *network.Host
 	NFAcct     []Accounted
+	// RuleText holds the words of the rules that [Report.Rules] lists.
+	RuleText map[ruleset.RuleRef]string
 	// Transitions holds the latest changes of state, oldest first.
 	Transitions []Transition
-	// Offline is set for a report on files, in which nothing has an age.
-	Offline bool
+	// Saved is nil unless the report is on files, in which nothing has an age.
+	Saved *snapshot.Saved
 	// Notes qualify the whole report.
 	Notes []string
 }
 
 // Family is the report on one family.
 type Family struct {
-	compare.Summary
-	Verdict
+	verdict.Family
+	IPFamily inet.Family
 	// Since is when the family entered its state.
-	Since time.Time
-	// AsOf is the time up to which the kernel has been read. Ages are counted to it.
-	AsOf time.Time
-	// Synced is a time such that every change queued until then is in the kernel, or zero.
-	Synced   time.Time
-	Evidence []Evidence
-	Sources  []Source
-	// Written counts the rules that kube-proxy has written, by table.
-	Written map[ruleset.TableID]uint64
+	Since   time.Time
+	Sources []Source
 	// Conntrack is nil when the table is not read.
-	Conntrack                 *conntrack.Counts
-	Unroutable, NotForwarding bool
-	// SyncsFailing is set when kube-proxy has counted a failed sync, that may be this family's, since it was last in step.
-	SyncsFailing bool
-	// Omitted is set, offline, for a family that the files say nothing about.
+	Conntrack *conntrack.Counts
+	// Unroutable is set when the node has no route to the ClusterIPs.
+	// ForwardingOff names the setting that keeps it from forwarding, if one does.
+	Unroutable    bool
+	ForwardingOff string
+	// Omitted is set for a family that saved files say nothing about.
 	Omitted bool
 	// Routes is filled only on request.
 	Routes []compare.Route
-}
-
-// Verdict is a state and its grounds.
-type Verdict struct {
-	State State
-	// Reasons is empty unless the state is stale.
-	Reasons []service.Reason
-	// Message names no Service, since /healthz is open to the network. Detail may.
-	Message, Detail string
-	// Lag is the age of the oldest thing that is wrong.
-	Lag time.Duration
-	// Provisional is set while waiting will settle the state.
-	Provisional bool
 }
 
 // Source is how one reader is doing.
@@ -131,63 +71,123 @@ type Accounted struct {
 
 // Transition is a change of state.
 type Transition struct {
-	At      time.Time
-	Family  inet.Family
-	From    State
-	To      State
-	Message string
+	At       time.Time
+	Family   inet.Family
+	From, To verdict.State
+	Message  string
 }
 
-// Healthy reports whether both families pass.
-func (r *Report) Healthy() bool {
-	return !slices.ContainsFunc(r.Families[:], func(f Family) bool { return !f.Omitted && !f.State.Passes() })
-}
-
-// Age returns how long the kernel has been seen to hold something that began at since.
-func (f *Family) Age(since time.Time) time.Duration { return max(f.AsOf.Sub(since), 0) }
-
-// Overdue returns the mismatches older than a limit, oldest first.
-func (f *Family) Overdue(limit time.Duration) []*compare.Mismatch {
-	n, _ := slices.BinarySearchFunc(f.Mismatches, limit, func(m *compare.Mismatch, limit time.Duration) int {
-		if f.Age(m.Since) > limit {
-			return -1
-		}
-		return 1
-	})
-	return f.Mismatches[:n]
-}
-
-// Warning returns how many things a warning applies to.
-func (f *Family) Warning(w Warning) int {
-	count := func(is bool) int {
-		if is {
-			return 1
-		}
-		return 0
+// New returns the report on a snapshot.
+func New(s *snapshot.Snapshot, result verdict.Result) *Report {
+	r := &Report{
+		Node: s.NodeName, At: s.At, StaleAfter: result.StaleAfter, KubeProxy: s.KubeProxy, Host: s.Host, Saved: s.Saved,
 	}
-	switch w {
-	case TopologyIgnored:
-		return f.HintsIgnored
-	case LeftoverRules:
-		harmless := 0
-		for _, b := range f.Leftovers {
-			harmless += count(!slices.ContainsFunc(f.Mismatches, func(m *compare.Mismatch) bool { return m.Leftover == b }))
+	for _, family := range inet.Families() {
+		f, stack := &r.Families[family], s.Host.Of(family)
+		f.Family, f.IPFamily = result.Families[family], family
+		f.Unroutable = f.ClusterIP.IsValid() && stack.Route(network.Node, f.ClusterIP).Unusable()
+		f.ForwardingOff = stack.ForwardingOff()
+		if s.Saved == nil {
+			f.Sources = sourcesOf(s, family)
+			continue
 		}
-		return harmless
-	case NoRoute:
-		return count(f.Unroutable && f.Used)
-	case ForwardingOff:
-		return count(f.NotForwarding && f.Used)
-	case StaleUDPFlows:
-		if f.Conntrack != nil {
-			return f.Conntrack.StaleUDP
+		if f.Omitted = f.Ground == verdict.RulesNotSaved && !s.API.Given; !s.Saved.Given[family] || s.Saved.Partial[family] != "" {
+			f.Mismatches, f.Overdue, f.Fault, f.Blockage = nil, nil, nil, compare.Blockage{}
+		} else {
+			f.Mismatches = f.Wrong
 		}
 	}
-	return 0
+	if s.Saved != nil {
+		r.Notes = slices.Clone(s.Saved.Notes)
+	}
+	return r
 }
 
-// StaleFlow reports whether a UDP flow to a Service is pinned to something that
-// is not one of its endpoints, or bypasses DNAT although there are some.
-func (r *Report) StaleFlow(dst, replySrc netip.AddrPort) bool {
-	return r.Families[inet.FamilyOf(dst.Addr())].UDP.Stale(dst, replySrc, r.At.Add(-min(r.StaleAfter, compare.FlowGrace)))
+func sourcesOf(s *snapshot.Snapshot, f inet.Family) (sources []Source) {
+	for _, r := range s.Rules[f] {
+		// Most kernels lack IPVS, which is worth no series.
+		if r.Source == source.IPVS && (!r.Status.Tried || r.Status.Absent()) {
+			continue
+		}
+		if s.Host.Of(f).IsDisabled() {
+			r.Status.Err = source.ErrAbsent
+		}
+		sources = append(sources, Source{r.Source, r.Status})
+	}
+	sources = append(sources, Source{source.Host, s.HostStatus}, Source{source.KubeProxy, s.KubeProxy.Status})
+	if s.API.Given {
+		sources = append(sources, Source{source.API, s.API.Status})
+	}
+	return sources
+}
+
+// AddSource adds a reader that serves both families. The report must not be published yet.
+func (r *Report) AddSource(name source.Name, s source.Status) {
+	for f := range r.Families {
+		r.Families[f].Sources = append(slices.Clip(r.Families[f].Sources), Source{name, s})
+	}
+}
+
+// AddConntrack adds a pass over the conntrack table. The report must not be published yet.
+func (r *Report) AddConntrack(reading conntrack.Reading) {
+	if r.AddSource(source.Conntrack, reading.Status); reading.Status.Up() {
+		for f := range r.Families {
+			r.Families[f].Conntrack = &reading.Families[f]
+		}
+	}
+}
+
+// Passes reports whether no family fails.
+func (r *Report) Passes(on FailOn) bool {
+	return !slices.ContainsFunc(r.Families[:], func(f Family) bool { return !f.Omitted && f.Fails(on) })
+}
+
+// Causes returns the causes of the family's blocks, in a fixed order. It is never nil.
+func (f *Family) Causes() []service.Cause {
+	return slices.DeleteFunc(service.Causes(), func(c service.Cause) bool { return f.BlockedFrontends[c] == 0 })
+}
+
+// Down reports whether the family is stale as a whole, and not just for some Services.
+func (f *Family) Down() bool {
+	return f.Ground == verdict.Damaged || f.State() == verdict.Stale && f.PortsExpected > 0 && f.PortsProgrammed == 0
+}
+
+// FlowJudge returns the test of whether a UDP flow is stale, or nil until the API's objects are known.
+func (r *Report) FlowJudge() conntrack.Judge {
+	if !slices.ContainsFunc(r.Families[:], func(f Family) bool { return !f.Queued.IsZero() }) {
+		return nil
+	}
+	var judges inet.PerFamily[conntrack.Judge]
+	for f := range judges {
+		judges[f] = r.Families[f].UDP.Judge(r.At, r.StaleAfter)
+	}
+	return func(dst, replySrc netip.AddrPort) bool { return judges[inet.FamilyOf(dst.Addr())](dst, replySrc) }
+}
+
+// maxRules bounds the rules of each kind and family that are looked up by their words.
+const maxRules = 16
+
+// Rules lists the rules of other programs that the report blames.
+func (r *Report) Rules() (rules []ruleset.RuleRef) {
+	for i := range r.Families {
+		f := &r.Families[i]
+		add := func(limit int, ref ruleset.RuleRef) {
+			if ref.Chain != "" && len(rules) < limit && !slices.Contains(rules, ref) {
+				rules = append(rules, ref)
+			}
+		}
+		limit := len(rules) + maxRules
+		add(limit, f.ClosedBy)
+		add(limit, f.Rival)
+		for _, b := range f.Blocks {
+			add(limit, b.Rule)
+		}
+		limit = len(rules) + maxRules
+		for _, m := range f.Mismatches {
+			if add(limit, m.Culprit); m.Got.StoppedBy != nil {
+				add(limit, *m.Got.StoppedBy)
+			}
+		}
+	}
+	return rules
 }

@@ -41,7 +41,8 @@ const (
 type (
 	// AddrIn tests an address against a prefix. Every endpoint has one, so it is packed.
 	AddrIn struct {
-		addr netip.Addr
+		addr [16]byte
+		is4  bool
 		bits uint8
 		Side Side
 		Not  bool
@@ -77,24 +78,35 @@ type (
 		Ranges []PortIn
 		Not    bool
 	}
-	// StateIn tests the state of a connection's first packet, which is NEW,
-	// and DNAT too once it has been translated.
-	StateIn struct{ New, DNAT, Not bool }
+	// StateIn passes a packet whose connection is in any of the states that are set. The other
+	// states, such as INVALID, are never those of a first packet or of its reply.
+	StateIn struct{ New, Established, DNAT, SNAT, Not bool }
 	// MarkIs tests mark&Mask == Value.
 	MarkIs struct {
 		Mask, Value uint32
 		Not         bool
 	}
-	// FromInterface tests the incoming interface, whose name is not kept.
-	// kube-proxy uses it only to recognise pods.
-	FromInterface struct{ Not bool }
+	// OnInterface tests the interface by which a packet arrives or, with Out, leaves.
+	OnInterface struct {
+		// Name is empty where the rule holds an Index instead. With Prefix it is the start of a name.
+		Name             string
+		Index            uint32
+		Prefix, Out, Not bool
+	}
+	// FromBridge tests whether the packet arrived by a port of a bridge.
+	FromBridge struct{ Not bool }
+	// ViaIPVS passes a packet that IPVS has taken for a virtual server.
+	ViaIPVS struct {
+		To       netip.AddrPort
+		Protocol inet.Protocol
+	}
 	// InSet tests membership of a set.
 	InSet struct {
 		Lookup
 		Not bool
 	}
-	// Chance passes some packets at random.
-	Chance struct{}
+	// Chance passes a share of the packets, at random or by turns.
+	Chance struct{ Share float32 }
 	// Never passes nothing.
 	Never struct{}
 	// Recall passes a client that List remembers. Within is zero when the list has its own timeout.
@@ -109,6 +121,8 @@ type (
 	}
 	// SetMark sets the mark to mark&Keep ^ Flip.
 	SetMark struct{ Keep, Flip uint32 }
+	// LoseMark sets the mark to a value that can't be known, such as the connection's.
+	LoseMark struct{}
 	// Account counts the packet in an nfacct object.
 	Account struct{ Object string }
 	// Comment passes everything. It is a term so that the many rules without one pay nothing for it.
@@ -117,33 +131,42 @@ type (
 	Opaque struct{ What string }
 )
 
-func (AddrIn) term()        {}
-func (AddrBetween) term()   {}
-func (AddrLocal) term()     {}
-func (FamilyIs) term()      {}
-func (ProtocolIs) term()    {}
-func (PortIn) term()        {}
-func (PortAmong) term()     {}
-func (StateIn) term()       {}
-func (MarkIs) term()        {}
-func (FromInterface) term() {}
-func (*InSet) term()        {}
-func (Chance) term()        {}
-func (Never) term()         {}
-func (Recall) term()        {}
-func (Remember) term()      {}
-func (SetMark) term()       {}
-func (Account) term()       {}
-func (Comment) term()       {}
-func (Opaque) term()        {}
+func (AddrIn) term()      {}
+func (AddrBetween) term() {}
+func (AddrLocal) term()   {}
+func (FamilyIs) term()    {}
+func (ProtocolIs) term()  {}
+func (PortIn) term()      {}
+func (PortAmong) term()   {}
+func (StateIn) term()     {}
+func (MarkIs) term()      {}
+func (OnInterface) term() {}
+func (FromBridge) term()  {}
+func (ViaIPVS) term()     {}
+func (LoseMark) term()    {}
+func (*InSet) term()      {}
+func (Chance) term()      {}
+func (Never) term()       {}
+func (Recall) term()      {}
+func (Remember) term()    {}
+func (SetMark) term()     {}
+func (Account) term()     {}
+func (Comment) term()     {}
+func (Opaque) term()      {}
 
 // NewAddrIn returns the test for a valid prefix.
 func NewAddrIn(p netip.Prefix, side Side, not bool) AddrIn {
-	return AddrIn{p.Masked().Addr(), uint8(p.Bits()), side, not}
+	return AddrIn{p.Masked().Addr().As16(), p.Addr().Is4(), uint8(p.Bits()), side, not}
 }
 
 // Prefix returns the prefix that is tested for.
-func (t AddrIn) Prefix() netip.Prefix { return netip.PrefixFrom(t.addr, int(t.bits)) }
+func (t AddrIn) Prefix() netip.Prefix {
+	addr := netip.AddrFrom16(t.addr)
+	if t.is4 {
+		addr = addr.Unmap()
+	}
+	return netip.PrefixFrom(addr, int(t.bits))
+}
 
 // Probability returns the term that passes a share p of packets, or nil for all.
 func Probability(p float64) Term {
@@ -153,79 +176,34 @@ func Probability(p float64) Term {
 	case p >= 1:
 		return nil
 	}
-	return Chance{}
+	return Chance{float32(p)}
 }
 
-// Action is what a rule, or a map's element, does with a packet. Every Action
-// is comparable.
-type Action interface{ action() }
-
-// Verdict is an Action with no argument.
-type Verdict uint8
-
-// The verdicts. Source NAT ends a chain as Accept does.
-const (
-	Continue Verdict = iota // as an element's value; a rule has a nil Action
-	Accept
-	Drop
-	Reject
-	Return
-)
-
-type (
-	// Jump runs a chain and comes back.
-	Jump string
-	// Goto runs a chain in place of the rest of this one.
-	Goto string
-	// DNAT rewrites the destination. Port 0 keeps the port, and the zero address means the node itself.
-	DNAT netip.AddrPort
-	// Dispatch takes the action that a map holds for the packet, if any.
-	Dispatch struct{ Lookup }
-	// Pick takes the action that a map holds for a random number in [Offset, Offset+Modulus), if any.
-	Pick struct {
-		Modulus, Offset uint32
-		Set             SetRef
-	}
-	// Balance is an IPVS virtual server.
-	Balance struct {
-		Servers  []netip.AddrPort
-		Affinity time.Duration
-		// Skewed is set when the servers differ in weight, or one is not reached by NAT.
-		Skewed bool
-	}
-)
-
-func (Verdict) action()   {}
-func (Jump) action()      {}
-func (Goto) action()      {}
-func (DNAT) action()      {}
-func (*Dispatch) action() {}
-func (*Pick) action()     {}
-func (*Balance) action()  {}
-func (Opaque) action()    {}
-
-// Target returns the chain that a Jump or Goto leads to.
-func Target(a Action) (string, bool) {
-	switch a := a.(type) {
-	case Jump:
-		return string(a), true
-	case Goto:
-		return string(a), true
-	}
-	return "", false
+// Destination is what a rule requires of a packet's destination. A part that it leaves open is zero.
+type Destination struct {
+	Prefix   netip.Prefix
+	Protocol inet.Protocol
+	Port     uint16
 }
 
-// Extension returns the action of an iptables target whose arguments don't
-// bear on where a packet goes.
-func Extension(name string) Action {
-	switch name {
-	case "REJECT":
-		return Reject
-	case "MASQUERADE", "SNAT":
-		return Accept
-	case "LOG", "NFLOG", "ULOG", "AUDIT", "TRACE", "CONNMARK", "CT", "NOTRACK", "TCPMSS", "SET",
-		"CHECKSUM", "CLASSIFY", "DSCP", "TOS", "TEE", "SECMARK", "CONNSECMARK", "IDLETIMER", "RATEEST":
-		return nil
+// Destination returns the one prefix, protocol and port that the rule is for.
+func (r *Rule) Destination() Destination {
+	var d Destination
+	for _, term := range r.Terms {
+		switch t := term.(type) {
+		case AddrIn:
+			if t.Side == Dst && !t.Not {
+				d.Prefix = t.Prefix()
+			}
+		case ProtocolIs:
+			if !t.Not {
+				d.Protocol = t.Protocol
+			}
+		case PortIn:
+			if t.From == t.To && !t.Not {
+				d.Port = t.From
+			}
+		}
 	}
-	return Opaque{What: "target " + name}
+	return d
 }

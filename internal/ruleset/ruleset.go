@@ -49,12 +49,13 @@ type Table struct {
 type Chain struct {
 	Name string
 	// Base is nil unless a hook runs the chain.
-	Base  *Base
-	Rules []Rule
-	// Handle and Handles are what nf_tables calls the chain and each rule.
-	Handle  uint64
-	Handles []uint64
+	Base    *Base
+	Rules   []Rule
+	Handles Handles
 }
+
+// ID is unique within a table.
+func (c *Chain) ID() string { return c.Name }
 
 // SameRules reports whether two lists of rules were written alike.
 func SameRules(a, b []Rule) bool {
@@ -78,9 +79,13 @@ func (h Hook) String() string {
 	return [...]string{"prerouting", "input", "forward", "output", "postrouting"}[h]
 }
 
-// DNATPriority is the priority at which the kernel runs every destination NAT
-// chain. Their own priorities only order them among themselves.
-const DNATPriority = -100
+// The priorities at which the kernel runs every destination NAT chain, and every
+// source NAT chain. Their own priorities only order them among themselves.
+// See nf_nat_ipv4_ops in https://github.com/torvalds/linux/blob/v6.1/net/netfilter/nf_nat_proto.c.
+const (
+	DNATPriority = -100
+	SNATPriority = 100
+)
 
 // Base attaches a chain to a hook.
 type Base struct {

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"iter"
 	"net/netip"
+	"slices"
 	"time"
 
 	"proxyhealth_exporter/internal/cow"
@@ -21,12 +22,27 @@ const (
 	FieldSrc
 	FieldProtocol
 	FieldPort
+	// These are only ever the whole key of an anonymous set: nf_tables' bit for the
+	// connection's state, and an interface's name padded to 16 bytes.
+	FieldState
+	FieldInName
+	FieldOutName
 )
 
 // Lookup is a search of a set for a key made of packet fields.
 type Lookup struct {
 	Fields []Field
 	Set    SetRef
+}
+
+// ByAddress reports whether the key holds an address.
+func (l Lookup) ByAddress() bool {
+	return slices.Contains(l.Fields, FieldDst) || slices.Contains(l.Fields, FieldSrc)
+}
+
+// ByInterface reports whether the key is an interface's name.
+func (l Lookup) ByInterface() bool {
+	return slices.Contains(l.Fields, FieldInName) || slices.Contains(l.Fields, FieldOutName)
 }
 
 // SetRef names a set of the rule's table, or holds an anonymous one.
@@ -37,8 +53,15 @@ type SetRef struct {
 
 // Set is a set or a map.
 type Set struct {
+	// Name is empty for an anonymous set.
+	Name string
+	// CopyOf is the ipset's own name, in the copy whose Name is its [IPSetNumber].
+	CopyOf string
 	// KeyLen is the length of a key in bytes.
 	KeyLen int
+	// Fields is the layout of an ipset's keys. Its first address is FieldDst and its second FieldSrc,
+	// whichever addresses a rule matches them against. A network is a range up to [Element.Through].
+	Fields []Field
 	// Dynamic sets are filled by packets, so their elements are not mirrored.
 	Dynamic bool
 	Timeout time.Duration
@@ -49,6 +72,9 @@ type Set struct {
 	// List holds the elements of an anonymous set, sorted by key.
 	List []Element
 }
+
+// ID is unique within a table.
+func (s *Set) ID() string { return s.Name }
 
 // Element is a member of a set.
 type Element struct {
@@ -109,7 +135,7 @@ func (s *Set) Find(fields []Field, key []byte) *Element {
 		case e.Key == "":
 			catchAll = e
 		case e.Through != "":
-			if e.spans(fields, key) {
+			if e.Spans(fields, key) {
 				return e
 			}
 		case !s.Interval || len(fields) > 1:
@@ -126,8 +152,8 @@ func (s *Set) Find(fields []Field, key []byte) *Element {
 	return catchAll
 }
 
-// spans tests each field on its own, as the kernel does for concatenated ranges.
-func (e *Element) spans(fields []Field, key []byte) bool {
+// Spans reports whether a range of concatenations holds a key. As in the kernel, each field is tested on its own.
+func (e *Element) Spans(fields []Field, key []byte) bool {
 	if len(e.Key) != len(key) || len(e.Through) != len(key) {
 		return false
 	}
@@ -159,6 +185,7 @@ func (k Key) Append(b []byte, fields []Field) []byte {
 			b = append(b, byte(k.Protocol))
 		case FieldPort:
 			b = binary.BigEndian.AppendUint16(b, k.Port)
+		case FieldState, FieldInName, FieldOutName: // no part of a Key
 		}
 		for len(fields) > 1 && len(b)%4 != 0 {
 			b = append(b, 0)

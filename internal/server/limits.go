@@ -1,7 +1,6 @@
 package server
 
 import (
-	"bytes"
 	"crypto/tls"
 	"net"
 	"net/http"
@@ -9,50 +8,9 @@ import (
 	"time"
 )
 
-const (
-	maxConns       = 512
-	maxScrapes     = 256
-	maxStatusPages = 4
-	// maxWait is Prometheus's default scrape timeout.
-	maxWait = 10 * time.Second
-)
-
-// limit lets n requests into next at once. The others wait, and then get 503.
-func limit(n int, next http.Handler) http.Handler {
-	turns := make(chan struct{}, n)
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		select {
-		case turns <- struct{}{}:
-			defer func() { <-turns }()
-			next.ServeHTTP(w, r)
-			return
-		case <-r.Context().Done():
-		case <-time.After(maxWait):
-		}
-		http.Error(w, "Too many requests are in progress.", http.StatusServiceUnavailable)
-	})
-}
-
-// buffered sends the body only once next has returned, so that a client that
-// does not read holds up nobody else.
-func buffered(next http.Handler) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		b := bufferedWriter{ResponseWriter: w}
-		next.ServeHTTP(&b, r)
-		_, _ = b.body.WriteTo(w)
-	})
-}
-
-type bufferedWriter struct {
-	http.ResponseWriter
-	body bytes.Buffer
-}
-
-func (b *bufferedWriter) Write(p []byte) (int, error) { return b.body.Write(p) }
-
 // connLimit bounds the open connections by closing the one that has made no
-// progress for longest. Refusing new ones would let stalled clients lock out
-// the kubelet's probes.
+// progress for longest. netutil.LimitListener stops accepting instead, which
+// would let stalled or idle clients lock out the kubelet's probes.
 type connLimit struct {
 	max   int
 	mu    sync.Mutex

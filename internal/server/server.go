@@ -17,6 +17,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/prometheus/common/version"
 	"github.com/prometheus/exporter-toolkit/web"
+	"golang.org/x/sync/semaphore"
 )
 
 const (
@@ -25,6 +26,12 @@ const (
 	// idleTimeout lets a scraper keep its connection at any usual interval.
 	idleTimeout   = 5 * time.Minute
 	shutdownGrace = 500 * time.Millisecond
+	// scrapeTimeout is Prometheus's default.
+	scrapeTimeout = 10 * time.Second
+
+	maxConns       = 512
+	maxScrapes     = 32
+	maxStatusPages = 4
 )
 
 // Options is what [Serve] serves, and where.
@@ -49,8 +56,10 @@ func Serve(ctx context.Context, o Options) error {
 		WriteTimeout:   writeTimeout,
 		IdleTimeout:    idleTimeout,
 		MaxHeaderBytes: 16 << 10,
-		HTTP2:          &http.HTTP2Config{MaxConcurrentStreams: 16, MaxReadFrameSize: 16 << 10, MaxReceiveBufferPerConnection: 64 << 10},
-		ConnState:      newConnLimit(maxConns).track,
+		HTTP2: &http.HTTP2Config{
+			MaxConcurrentStreams: 16, MaxReadFrameSize: 16 << 10, MaxReceiveBufferPerConnection: 64 << 10,
+		},
+		ConnState: newConnLimit(maxConns).track,
 		// What net/http logs is the client's fault, and any client could fill the log with it.
 		ErrorLog: slog.NewLogLogger(o.Logger.Handler(), slog.LevelDebug),
 	}
@@ -94,16 +103,19 @@ func newRoutes(o Options) (routes, error) {
 		ErrorLog:            slog.NewLogLogger(o.Logger.Handler(), slog.LevelError),
 		ErrorHandling:       promhttp.ContinueOnError,
 		OfferedCompressions: []promhttp.Compression{promhttp.Identity, promhttp.Gzip},
+		MaxRequestsInFlight: maxScrapes,
+		CoalesceGather:      true,
+		// With a timeout the answer is sent from a buffer, so a client that does not read is no longer in flight.
+		Timeout: scrapeTimeout,
 	})
-	status := limit(maxStatusPages, o.Status)
+	status := inTurn(maxStatusPages, o.Status)
 	if !o.StatusAllowRemote {
 		status = loopbackOnly(status)
 	}
 	alive := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "OK\n") })
 
 	r := routes{"/": landing, "/healthz": o.Healthz, "/status": status, "/-/healthy": alive, "/-/ready": alive}
-	// One scrape is rendered at a time, and sent after its turn has ended.
-	r[o.TelemetryPath] = limit(maxScrapes, buffered(limit(1, metrics)))
+	r[o.TelemetryPath] = metrics
 	return r, nil
 }
 
@@ -119,6 +131,17 @@ func (r routes) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	default:
 		handler.ServeHTTP(w, req)
 	}
+}
+
+// inTurn lets n requests into next at once. The others wait for as long as their clients do.
+func inTurn(n int64, next http.Handler) http.Handler {
+	turns := semaphore.NewWeighted(n)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if turns.Acquire(r.Context(), 1) == nil {
+			defer turns.Release(1)
+			next.ServeHTTP(w, r)
+		}
+	})
 }
 
 func loopbackOnly(next http.Handler) http.Handler {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"math"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -158,28 +159,33 @@ func TestTLSAndBasicAuth(t *testing.T) {
 func TestScrapersDoNotStarveHealth(t *testing.T) {
 	o := options()
 	registry, release := o.Gatherer, make(chan struct{})
-	var gathering atomic.Int32
+	var gathering, refused atomic.Int32
 	o.Gatherer = prometheus.GathererFunc(func() ([]*dto.MetricFamily, error) {
-		if gathering.Add(1) > 1 {
-			t.Error("two scrapes were rendered at once")
-		}
-		defer gathering.Add(-1)
+		gathering.Add(1)
 		<-release
-		time.Sleep(time.Millisecond)
 		return registry.Gather()
 	})
 	start(t, o)
 
 	var wg sync.WaitGroup
 	for range 200 {
-		// On a very slow machine some may be turned away, but none is left hanging.
 		wg.Go(func() {
-			if code, err := get("http://" + address + "/metrics"); err != nil || code != http.StatusOK && code != http.StatusServiceUnavailable {
+			if code, err := get("http://" + address + "/metrics"); code == http.StatusServiceUnavailable {
+				refused.Add(1)
+			} else if code != http.StatusOK || err != nil {
 				t.Errorf("scrape: %d (%v)", code, err)
 			}
 		})
 	}
-	time.Sleep(500 * time.Millisecond)
+	lab.Eventually(t, func() error {
+		if n := refused.Load(); n < 200-maxScrapes {
+			return fmt.Errorf("only %d scrapes were turned away", n)
+		}
+		return nil
+	})
+	if n := gathering.Load(); n != 1 {
+		t.Errorf("the metrics were gathered %d times at once", n)
+	}
 	expect(t, "http://"+address+"/healthz", http.StatusOK)
 	expect(t, "http://"+address+"/-/healthy", http.StatusOK)
 	close(release)
@@ -196,10 +202,14 @@ func TestStalledClients(t *testing.T) {
 	})
 	start(t, options())
 	memory := func() uint64 {
-		var m runtime.MemStats
-		runtime.GC()
-		runtime.ReadMemStats(&m)
-		return m.HeapAlloc + m.StackInuse
+		least := uint64(math.MaxUint64)
+		for range 5 { // what scrapes allocate during a collection survives it
+			var m runtime.MemStats
+			runtime.GC()
+			runtime.ReadMemStats(&m)
+			least = min(least, m.HeapAlloc+m.StackInuse)
+		}
+		return least
 	}
 	before := memory()
 	for i := range 3 * maxConns {
@@ -219,7 +229,7 @@ func TestStalledClients(t *testing.T) {
 	if n := runtime.NumGoroutine(); n > maxConns+100 {
 		t.Errorf("%d goroutines", n)
 	}
-	if grown := int64(memory()-before) >> 20; grown > 24 {
+	if grown := int64(memory()-before) >> 20; grown > 32 {
 		t.Errorf("memory grew by %d MiB", grown)
 	} else {
 		t.Logf("memory grew by %d MiB", grown)

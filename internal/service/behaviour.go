@@ -58,7 +58,8 @@ func (b behaviour) narrow(s *Service, from []*Slice) behaviour {
 	}
 	b.hintsNeedAnnotation = false
 	b.honoursIPMode = b.honoursIPMode && slices.ContainsFunc(s.Ingress, func(i Ingress) bool { return i.Proxied })
-	b.bothLabels = b.bothLabels && (s.HeadlessLabel || slices.ContainsFunc(from, func(sl *Slice) bool { return sl.OtherProxyLabel }))
+	labelled := slices.ContainsFunc(from, func(sl *Slice) bool { return sl.OtherProxyLabel })
+	b.bothLabels = b.bothLabels && (s.HeadlessLabel || labelled)
 	b.localForExternalIPs = b.localForExternalIPs && s.ExternalLocal && !s.Exposed
 	b.filtersBeforeDNAT = b.filtersBeforeDNAT && s.ExternalLocal
 	b.filtersNodePorts = b.filtersNodePorts && s.ExternalLocal

@@ -17,9 +17,10 @@ type Claim struct {
 type Plan struct {
 	// Claims may name a frontend more than once, and any one of them is then right.
 	Claims []Claim
-	// StarvedInternal and StarvedExternal count the ports with that policy
+	// NoLocalInternal and NoLocalExternal count the ports with that policy
 	// Local that have endpoints, but none on this node.
-	StarvedInternal, StarvedExternal int
+	NoLocalInternal, NoLocalExternal int
+	HealthCheck                      HealthCheck
 }
 
 // Derive returns a Service's rows of the wanted table. from holds its slices of the site's family.
@@ -53,7 +54,8 @@ func merge(plans []Plan) Plan {
 			want.Optional = slices.ContainsFunc(plans, func(p Plan) bool {
 				return !slices.ContainsFunc(p.Claims, func(d Claim) bool { return d.Frontend == c.Frontend })
 			})
-			if !slices.ContainsFunc(merged.Claims, func(d Claim) bool { return d.Frontend == c.Frontend && d.Want.Equal(&want) }) {
+			repeats := func(d Claim) bool { return d.Frontend == c.Frontend && d.Want.Equal(&want) }
+			if !slices.ContainsFunc(merged.Claims, repeats) {
 				merged.Claims = append(merged.Claims, Claim{c.Frontend, &want})
 			}
 		}
@@ -76,6 +78,8 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 		}
 	}
 	firewall := firewallOf(s, balancers, site)
+	plan.HealthCheck = HealthCheckOf(s, from)
+	plan.Claims = slices.Grow(plan.Claims, len(s.Ports)*(1+len(externalIPs)+len(balancers)))
 
 	for _, port := range s.Ports {
 		bs := gather(port, from, b)
@@ -84,33 +88,38 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 			cluster = cluster.add(bs.where(func(e *Endpoint) bool { return e.Ready && e.Local }), false)
 		}
 		exposed := port.NodePort != 0 || len(externalIPs) > 0 || len(balancers) > 0
-		internal := Want{Owner: Owner{Service: s.Name, PortName: port.Name}, Inside: cluster, Outside: cluster, Affinity: s.Affinity}
+		internal := Want{
+			Owner: Owner{Service: s.Name, PortName: port.Name}, Inside: cluster, Outside: cluster, Affinity: s.Affinity,
+		}
 		if port.Protocol == inet.UDP {
 			internal.Serving = bs.where(func(e *Endpoint) bool { return e.Serving || e.Ready }).possibly
 		}
+		internal.Local = bs.where(func(e *Endpoint) bool { return e.Local }).surely
 		external := internal
+		internal.Masquerade, external.Masquerade = site.internalNeeds(), site.externalNeeds(false)
 
 		if s.InternalLocal {
 			fallback := cluster
 			if !exposed {
 				fallback = Policy{{Verdict: Reject}}
 			}
-			local, starved := localPolicy(bs, cluster, fallback, site.Mode)
+			local, noneLocal := localPolicy(bs, cluster, fallback, site.Mode)
 			internal.Inside, internal.Outside = local, local
-			if starved {
-				plan.StarvedInternal++
+			if noneLocal {
+				plan.NoLocalInternal++
 			}
 		}
 		if s.ExternalLocal && (s.Exposed || b.localForExternalIPs) {
-			local, starved := localPolicy(bs, cluster, cluster, site.Mode)
+			local, noneLocal := localPolicy(bs, cluster, cluster, site.Mode)
+			external.Masquerade = site.externalNeeds(true)
 			if external.Outside = local; b.filtersNodePorts && local.can(Drop) {
 				external.NodeMayGet = Drop
 			}
 			if site.Mode == ModeIPVS { // it can't tell where traffic comes from
 				external.Inside = local
 			}
-			if starved {
-				plan.StarvedExternal++
+			if noneLocal {
+				plan.NoLocalExternal++
 			}
 		}
 
@@ -126,6 +135,9 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 		}
 		claim(internal, ClusterIP, port.Port, s.ClusterIPs[site.Family])
 		claim(external, NodePort, port.NodePort, site.NodePortAddrs...)
+		spare := external
+		spare.Optional, spare.Unreachable = true, true
+		claim(spare, NodePort, port.NodePort, site.SpareNodePortAddrs...)
 		switch {
 		case site.Mode == ModeIPTables && cluster.can(Reject):
 			external.NodeMayGet = Pass // its rejects for external addresses are not on the output hook
@@ -139,12 +151,34 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 	return plan
 }
 
-// firewallOf returns nil for a family with no ranges of its own, and in IPVS
-// mode, whose ranges live in ipsets.
+// firewallOf returns nil for a family with no ranges of its own.
 func firewallOf(s *Service, balancers []netip.Addr, site Site) *Firewall {
 	allowed := prefixesOfFamily(site.Family, s.SourceRanges)
-	if len(allowed) == 0 || site.Mode == ModeIPVS {
+	if len(allowed) == 0 {
 		return nil
 	}
 	return &Firewall{Allowed: allowed, Exempt: balancers}
+}
+
+// HealthCheckOf counts each address of one family's slices once, however many ports it serves.
+// kube-proxy also counts endpoints under a port that the Service no longer has, which AtMost allows.
+func HealthCheckOf(s *Service, from []*Slice) HealthCheck {
+	if s.HealthCheckNodePort == 0 {
+		return HealthCheck{}
+	}
+	localReady := func(e *Endpoint) bool { return e.Ready && e.Local }
+	surely, possibly := map[netip.Addr]bool{}, map[netip.Addr]bool{}
+	for _, port := range s.Ports {
+		for _, e := range gather(port, from, behaviour{bothLabels: true}).where(localReady).surely {
+			surely[e.Addr()] = true
+		}
+	}
+	for _, slice := range from {
+		for i := range slice.Endpoints {
+			if e := &slice.Endpoints[i]; localReady(e) {
+				possibly[e.Addr] = true
+			}
+		}
+	}
+	return HealthCheck{Port: s.HealthCheckNodePort, LocalEndpoints: len(surely), AtMost: len(possibly)}
 }

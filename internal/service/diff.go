@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/ruleset"
 )
 
 // Reason is why a frontend is wrong.
@@ -21,11 +21,18 @@ const (
 	Shadowed        Reason = "shadowed"
 	SourceRanges    Reason = "source_ranges"
 	Affinity        Reason = "affinity"
+	Masquerade      Reason = "masquerade"
+	Forwarding      Reason = "forward"
+	HealthCheckPort Reason = "health_check"
+	Weights         Reason = "weights"
 )
 
 // Reasons returns every reason.
 func Reasons() []Reason {
-	return []Reason{MissingService, StaleService, MissingEndpoint, StaleEndpoint, WrongVerdict, Unhooked, Shadowed, SourceRanges, Affinity}
+	return []Reason{
+		MissingService, StaleService, MissingEndpoint, StaleEndpoint, WrongVerdict, Unhooked, Shadowed, SourceRanges,
+		Affinity, Masquerade, Forwarding, HealthCheckPort, Weights,
+	}
 }
 
 // Diff is the first way in which a frontend is wrong. Reason is empty if it is right.
@@ -39,6 +46,11 @@ type Diff struct {
 	// the wrongly treated sources should have been let in.
 	WantAffinity bool
 	Allowed      bool
+	// WantMasquerade tells, for its reason, whether masquerading is missing or unwanted.
+	// Hairpin is set when only an endpoint's connections to itself lack it.
+	WantMasquerade, Hairpin bool
+	// Culprit is another program's rule that causes the mismatch, or zero. A restart of kube-proxy leaves it there.
+	Culprit ruleset.RuleRef
 	// HintsIgnored is set when the frontend is right only by ignoring topology hints.
 	HintsIgnored bool
 }
@@ -78,15 +90,6 @@ type Question struct {
 	Leftover bool
 }
 
-// point is a source that stands for all those treated alike, by the kernel and by every want.
-type point struct {
-	origin Origin
-	src    netip.Addr
-	got    *Outcome
-	// unsure is set when the source may be either a pod or outside.
-	unsure bool
-}
-
 // Compare judges a frontend.
 func Compare(q Question, site Site) Diff {
 	var diff Diff
@@ -97,7 +100,35 @@ func Compare(q Question, site Site) Diff {
 		}
 		diff.HintsIgnored = diff.HintsIgnored || ignoresHints
 	}
+	if got := q.brokenHairpin(); got != nil {
+		return q.hairpinDiff(got)
+	}
 	return diff
+}
+
+// brokenHairpin returns nil if hairpins work for some claim. A leftover's mark gets the primary's masquerading.
+func (q Question) brokenHairpin() (got *Outcome) {
+	for _, w := range q.Wants {
+		if got = w.brokenHairpin(q.Actual); got == nil || q.Leftover || w.Unreachable {
+			return nil
+		}
+	}
+	return got
+}
+
+func (q Question) hairpinDiff(got *Outcome) Diff {
+	return Diff{
+		Reason: Masquerade, Origin: FromPod, Got: got, WantMasquerade: true, Hairpin: true,
+		Culprit: culprit(got.Interferer),
+		Want:    Choice{Verdict: got.Verdicts, Endpoints: got.Endpoints},
+	}
+}
+
+func culprit(rule *ruleset.RuleRef) ruleset.RuleRef {
+	if rule == nil {
+		return ruleset.RuleRef{}
+	}
+	return *rule
 }
 
 // Inspect judges a declared frontend without the API: wherever its traffic
@@ -107,18 +138,26 @@ func Inspect(a *Actual, kind Kind) Diff {
 		for _, s := range spans {
 			d := Diff{Origin: Origin(origin), Got: s.Outcome}
 			switch {
-			case s.TakenBy != "":
-				d.Reason = WrongVerdict
+			case s.Taker != nil && !s.Displaced:
+				continue
+			case s.Taker != nil:
+				d.Reason, d.Culprit = WrongVerdict, *s.Taker
+			case s.StoppedBy != nil && !s.ByRanges:
+				d.Reason = Forwarding
 			case d.Origin == FromNode && kind != ClusterIP && s.Verdicts == Pass && a.Outside[0].Verdicts == Reject:
 				continue // iptables mode rejects external addresses only for others
 			case !s.Handled && !s.Dispatched:
-				d.Reason = Unhooked
+				d.Reason, d.Culprit = Unhooked, culprit(s.Interferer)
 			case !a.Handled():
 				d.Reason = MissingService
 			case s.Verdicts&Forward != 0 && s.Verdicts != Forward:
 				d.Reason = MissingEndpoint
 			case s.Verdicts&Pass != 0:
 				d.Reason = MissingService
+			case s.MarkIgnored:
+				d.Reason, d.WantMasquerade, d.Culprit = Masquerade, true, culprit(s.Interferer)
+			case s.Uneven:
+				d.Reason = Weights
 			default:
 				continue
 			}
@@ -147,120 +186,7 @@ func Satisfied(q Question, site Site) bool {
 	return !slices.ContainsFunc(points(q, site), func(p point) bool {
 		ok, _ := q.accepts(p)
 		return !ok
-	})
-}
-
-func points(q Question, site Site) []point {
-	var edges []netip.Addr
-	edge := func(p netip.Prefix) {
-		edges = append(edges, p.Addr())
-		if after := inet.Last(p).Next(); after.IsValid() {
-			edges = append(edges, after)
-		}
-	}
-	for _, p := range site.PodCIDRs {
-		edge(p)
-	}
-	for _, w := range q.Wants {
-		if w.Firewall != nil {
-			for _, p := range w.Firewall.Allowed {
-				edge(p)
-			}
-			for _, a := range w.Firewall.Exempt {
-				edge(netip.PrefixFrom(a, a.BitLen()))
-			}
-		}
-	}
-
-	all := make([]point, 0, 8)
-	for origin, spans := range [...][]Span{FromOutside: q.Actual.Outside, FromPod: q.Actual.Pod} {
-		for i, span := range spans {
-			add := func(src netip.Addr) {
-				if site.Pods == PodsByAddress && contains(site.PodCIDRs, src) != (Origin(origin) == FromPod) {
-					return
-				}
-				// An unknown pod range is still known to touch neither end of the address space.
-				unsure := site.Pods == PodsUnknown && (Origin(origin) == FromPod || i > 0 && i < len(spans)-1)
-				all = append(all, point{Origin(origin), src, span.Outcome, unsure})
-			}
-			add(span.From)
-			for _, e := range edges {
-				if span.From.Less(e) && (i == len(spans)-1 || e.Less(spans[i+1].From)) {
-					add(e)
-				}
-			}
-		}
-	}
-	if q.Actual.Loopback != nil && !slices.ContainsFunc(q.Wants, func(w *Want) bool { return w.Kind != NodePort }) {
-		all = append(all, point{origin: FromLoopback, src: site.NodeAddr, got: q.Actual.Loopback})
-	}
-	return append(all, point{origin: FromNode, src: site.NodeAddr, got: q.Actual.Node})
-}
-
-func (q Question) accepts(p point) (ok, ignoresHints bool) {
-	if !p.got.Handled && (len(q.Wants) == 0 || q.Leftover) {
-		return true, false
-	}
-	for _, w := range q.Wants {
-		accepted, ignores := w.accepts(p)
-		if accepted && !ignores {
-			return true, false
-		}
-		ok = ok || accepted
-	}
-	return ok, ok
-}
-
-func (w *Want) accepts(p point) (ok, ignoresHints bool) {
-	if w.Optional && !p.got.Handled {
-		return true, false
-	}
-	if p.origin == FromNode && p.got.Verdicts == w.NodeMayGet {
-		return true, false
-	}
-	if w.bars(p.src) {
-		// With no endpoints, iptables mode rejects every source alike.
-		if p.got.Verdicts == Drop || p.got.Verdicts == Reject && w.Inside.can(Reject) {
-			return true, false
-		}
-		if !slices.Contains(w.Firewall.Exempt, p.src) {
-			return false, false
-		}
-	}
-	c := w.policy(p.origin).find(p.got)
-	if c == nil && p.unsure {
-		c = w.Inside.find(p.got)
-	}
-	if c == nil && p.unsure {
-		c = w.Outside.find(p.got)
-	}
-	if c == nil || c.Verdict == Forward && (p.got.Affinity != w.Affinity || p.got.Skewed) {
-		return false, false
-	}
-	return true, c.IgnoresHints
-}
-
-func (w *Want) bars(src netip.Addr) bool {
-	return w.Firewall != nil && !contains(w.Firewall.Allowed, src)
-}
-
-func (w *Want) policy(o Origin) Policy {
-	if o == FromOutside {
-		return w.Outside
-	}
-	return w.Inside
-}
-
-// find returns the first choice that has an outcome's verdict and endpoints, or nil.
-func (p Policy) find(got *Outcome) *Choice {
-	for i := range p {
-		c := &p[i]
-		if c.Verdict == got.Verdicts && (c.sum == got.Sum ||
-			c.AtMost != nil && without(c.Endpoints, got.Endpoints) == nil && without(got.Endpoints, c.AtMost) == nil) {
-			return c
-		}
-	}
-	return nil
+	}) && q.brokenHairpin() == nil
 }
 
 func (q Question) explain(p point, site Site) Diff {
@@ -280,22 +206,31 @@ func (q Question) explain(p point, site Site) Diff {
 	}
 	forwards := p.got.Verdicts&Forward != 0
 	switch {
-	case p.got.TakenBy != "":
-		d.Reason = WrongVerdict
+	case p.got.Taker != nil:
+		d.Reason, d.Culprit = WrongVerdict, *p.got.Taker
 	case q.Declared && (!p.got.Handled && !p.got.Dispatched || q.Unhooked && !forwards):
-		d.Reason = Unhooked
-	case w.bars(p.src) && p.got.Dispatched && (p.got.Handled || q.Actual.Handled()):
+		d.Reason, d.Culprit = Unhooked, culprit(p.got.Interferer)
+	case p.got.StoppedBy != nil && !p.got.ByRanges && d.Want.Verdict == Forward && !w.bars(p.src):
+		d.Reason = Forwarding
+	case p.got.ByRanges && !w.bars(p.src):
+		d.Reason, d.Allowed = SourceRanges, true
+	case w.bars(p.src) && !slices.Contains(w.Firewall.Exempt, p.src) && p.got.Dispatched &&
+		(p.got.Handled || q.Actual.Handled()):
 		d.Reason = SourceRanges
 	case !p.got.Handled:
 		d.Reason = MissingService
 	case w.Kind == LoadBalancer && p.got.Verdicts == Drop && q.admitsOthers(policy, site):
 		d.Reason, d.Allowed = SourceRanges, true
+	case p.got.Verdicts == Forward && w.choice(p) != nil:
+		d.Reason = w.flaw(p, q.Leftover)
+		d.WantAffinity = d.Reason == Affinity && w.Affinity != 0
+		if d.Want = *w.choice(p); d.Reason == Masquerade && (p.got.MarkIgnored || w.Masquerade[p.origin] == Required) {
+			d.WantMasquerade, d.Culprit = true, culprit(p.got.Interferer)
+		}
 	case forwards && len(d.Unwanted()) > 0:
 		d.Reason = StaleEndpoint
 	case forwards && len(d.Missing()) > 0:
 		d.Reason = MissingEndpoint
-	case policy.find(p.got) != nil && p.got.Affinity != w.Affinity:
-		d.Reason, d.WantAffinity = Affinity, w.Affinity != 0
 	default:
 		d.Reason = WrongVerdict
 	}
@@ -308,4 +243,20 @@ func (q Question) admitsOthers(policy Policy, site Site) bool {
 	return slices.ContainsFunc(q.Actual.Outside, func(s Span) bool {
 		return s.Verdicts == Forward && policy.find(s.Outcome) != nil && !contains(site.PodCIDRs, s.From)
 	})
+}
+
+// CompareOne judges what happens to one client's connections.
+func CompareOne(q Question, from Origin, src netip.Addr, got *Outcome, site Site) Diff {
+	p := point{origin: from, src: src, got: got, unsure: site.Pods == PodsUnknown && from == FromPod}
+	if from == FromNode {
+		p = q.nodePoint(got, site)
+	}
+	ok, ignoresHints := q.accepts(p)
+	if !ok {
+		return q.explain(p, site)
+	}
+	if len(q.Wants) > 0 && q.Wants[0].brokenHairpinOf(src, got) {
+		return q.hairpinDiff(got)
+	}
+	return Diff{HintsIgnored: ignoresHints}
 }

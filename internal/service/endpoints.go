@@ -58,14 +58,23 @@ func (bs backends) tally(test func(*Endpoint) bool) iter.Seq2[netip.AddrPort, [2
 type selection struct{ surely, possibly []netip.AddrPort }
 
 func (bs backends) where(test func(*Endpoint) bool) selection {
-	var s selection
-	for addr, count := range bs.tally(test) {
-		if count[0] > 0 {
-			s.possibly = append(s.possibly, addr)
+	// The lists may be kept for long, so they are counted first, and are one list unless some copies disagree.
+	surely, possibly := 0, 0
+	for _, count := range bs.tally(test) {
+		surely, possibly = surely+count[0]/count[1], possibly+min(count[0], 1)
+	}
+	list := func(n int, passes func(count [2]int) bool) []netip.AddrPort {
+		addrs := slices.Grow([]netip.AddrPort(nil), n)
+		for addr, count := range bs.tally(test) {
+			if passes(count) {
+				addrs = append(addrs, addr)
+			}
 		}
-		if count[0] == count[1] {
-			s.surely = append(s.surely, addr)
-		}
+		return addrs
+	}
+	s := selection{surely: list(surely, func(count [2]int) bool { return count[0] == count[1] })}
+	if s.possibly = s.surely; possibly > surely {
+		s.possibly = list(possibly, func(count [2]int) bool { return count[0] > 0 })
 	}
 	return s
 }
@@ -87,7 +96,7 @@ func (p Policy) add(s selection, ignoresHints bool) Policy {
 	if len(s.possibly) == 0 {
 		return p
 	}
-	c := Choice{Verdict: Forward, Endpoints: slices.Clone(s.surely), sum: SumOf(s.surely), IgnoresHints: ignoresHints}
+	c := Choice{Verdict: Forward, Endpoints: s.surely, sum: SumOf(s.surely), IgnoresHints: ignoresHints}
 	if len(s.possibly) > len(s.surely) {
 		c.AtMost = s.possibly
 	}
@@ -118,8 +127,10 @@ func clusterPolicy(bs backends, b behaviour, zone string) Policy {
 			p, settled = p.add(near, false), surely && len(near.surely) > 0
 		}
 	}
-	hints(b.nodeHints, func(e *Endpoint) bool { return e.HasNodeHints }, func(e *Endpoint) bool { return e.ForThisNode })
-	hints(b.zoneHints, func(e *Endpoint) bool { return e.Zones != "" }, func(e *Endpoint) bool { return e.Zones.Has(zone) })
+	hints(b.nodeHints,
+		func(e *Endpoint) bool { return e.HasNodeHints }, func(e *Endpoint) bool { return e.ForThisNode })
+	hints(b.zoneHints,
+		func(e *Endpoint) bool { return e.Zones != "" }, func(e *Endpoint) bool { return e.Zones.Has(zone) })
 
 	// Ignoring hints still reaches valid endpoints, and some versions do it by mistake.
 	p, mayBeNone := p.usable(bs, func(*Endpoint) bool { return true }, settled)
@@ -136,19 +147,19 @@ func (p Policy) can(v Verdicts) bool {
 
 // localPolicy returns the choices for the traffic policy Local, and whether the
 // port has endpoints but none here. IPVS mode then uses fallback.
-func localPolicy(bs backends, cluster, fallback Policy, mode Mode) (_ Policy, starved bool) {
+func localPolicy(bs backends, cluster, fallback Policy, mode Mode) (_ Policy, noneLocal bool) {
 	p, mayBeNone := Policy(nil).usable(bs, func(e *Endpoint) bool { return e.Local }, false)
-	starved = len(p) == 0 && cluster.can(Forward)
+	noneLocal = len(p) == 0 && cluster.can(Forward)
 	switch {
 	case !mayBeNone:
 		return p, false
 	case mode == ModeIPVS:
-		return append(p, fallback...), starved
+		return append(p, fallback...), noneLocal
 	case cluster.can(Forward):
 		p = append(p, Choice{Verdict: Drop})
 	}
 	if cluster.can(Reject) {
 		p = append(p, Choice{Verdict: Reject})
 	}
-	return p, starved
+	return p, noneLocal
 }

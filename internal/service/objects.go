@@ -59,6 +59,8 @@ type Service struct {
 	Affinity      time.Duration
 	InternalLocal bool
 	ExternalLocal bool
+	// HealthCheckNodePort is zero unless the Service is a LoadBalancer with the external policy Local.
+	HealthCheckNodePort uint16
 	// Exposed is set for the types NodePort and LoadBalancer.
 	Exposed bool
 	// HintsEnabled is set when a topology annotation asks for hints.

@@ -44,6 +44,12 @@ type ProxyConfig struct {
 	SyncPeriod   time.Duration
 	DetectLocal  DetectLocal
 	ClusterCIDRs []netip.Prefix
+	// PodInterface is the bridge's name, or the prefix of the names, by which DetectLocal recognises pods.
+	PodInterface string
+	// MasqueradeAll is that of the active mode.
+	MasqueradeAll bool
+	// BindAddress is zero unless it names one address, which then replaces the node's in some versions.
+	BindAddress netip.Addr
 	// NodePortCIDRs and NodePortPrimary hold nodePortAddresses. The keyword
 	// "all" appears as the two /0 prefixes, and "localhost" as the loopback ones.
 	NodePortCIDRs   []netip.Prefix
@@ -51,6 +57,6 @@ type ProxyConfig struct {
 	// NoLocalhostNodePorts is set when iptables.localhostNodePorts is false.
 	NoLocalhostNodePorts bool
 	ExcludeCIDRs         []netip.Prefix
-	// FeatureGates holds only the gates that were set explicitly.
+	// FeatureGates holds the gates whose state is known. Any other has its default.
 	FeatureGates map[string]bool
 }

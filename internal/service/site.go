@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/network"
 )
 
 // Facts is what has been learnt about the node and its kube-proxy.
@@ -14,6 +15,10 @@ type Facts struct {
 	Node *Node
 	// Addresses lists the node's own addresses, of both families.
 	Addresses []netip.Addr
+	// Host is nil for saved rules.
+	Host *network.Host
+	// Earlier holds each family's site of the last comparison, or nil.
+	Earlier inet.PerFamily[*Site]
 }
 
 // Site is what the service table of one family depends on, beside the Services.
@@ -25,14 +30,24 @@ type Site struct {
 	NodeAddr netip.Addr
 	// NodePortAddrs lists the addresses on which NodePorts are checked.
 	NodePortAddrs []netip.Addr
-	// LoopbackTwin is the one of them whose NodePorts 127.0.0.1 must serve too, or zero.
-	LoopbackTwin netip.Addr
+	// LocalhostNodePortAddr is the one of them whose NodePorts 127.0.0.1 must serve too, or zero.
+	LocalhostNodePortAddr netip.Addr
+	// SpareNodePortAddrs lists the Service addresses on which IPVS mode serves NodePorts too,
+	// because nodePortAddresses happens to cover them.
+	SpareNodePortAddrs []netip.Addr
+	// Unserved lists the addresses that nodePortAddresses covers, but that the node gained after kube-proxy
+	// last looked. It doesn't watch addresses, and nothing in the API calls for them.
+	Unserved []netip.Addr
 	// Local lists the addresses that are taken to be the node's. Service
 	// addresses that some program has bound to an interface are left out.
 	Local []netip.Addr
 	// Pods says how kube-proxy recognises pods.
 	Pods     PodSources
 	PodCIDRs []netip.Prefix
+	// NodeCIDRs holds the range that the Node gives its pods, which a CNI is free to ignore.
+	NodeCIDRs []netip.Prefix
+	// MasqueradeAll is kube-proxy's setting, or false if that is unknown.
+	MasqueradeAll bool
 	// Excluded holds the virtual servers that IPVS mode leaves to others.
 	Excluded   []netip.Prefix
 	behaviours []behaviour
@@ -60,59 +75,74 @@ func Placeholder(f inet.Family) netip.Addr {
 }
 
 // NewSite works out a family's site. gates lists the addresses to which the
-// kernel's rules restrict NodePorts, and is used if kube-proxy's own list is unknown.
+// kernel's rules restrict NodePorts, and is nil if they don't.
 func NewSite(f inet.Family, mode Mode, facts Facts, gates []netip.Addr) Site {
 	s := Site{Family: f, Mode: mode, behaviours: facts.Proxy.behaviours(mode)}
-	var named []netip.Addr
-	if facts.Node != nil {
-		s.Zone, named = facts.Node.Zone, ofFamily(f, facts.Node.Addresses)
-	}
-	own := ofFamily(f, facts.Addresses)
-	s.NodeAddr = slices.Concat(named, own, gates, []netip.Addr{Placeholder(f)})[0]
-
 	config := facts.Proxy.Config
 	if facts.Proxy.Mode != "" && facts.Proxy.Mode != mode {
 		config = nil // these rules were written under another configuration
 	}
-	s.NodePortAddrs = s.nodePortAddrs(config, facts.Proxy.Version, named, own, gates)
-	s.Local = slices.Concat(named, s.NodePortAddrs, []netip.Addr{s.NodeAddr})
-	if config != nil {
-		s.podSources(config, facts.Node)
-		cidrs := prefixesOfFamily(f, config.NodePortCIDRs)
-		onLoopback := contains(cidrs, inet.Localhost()) || len(cidrs) == 0 && !config.NodePortPrimary
-		if mode == ModeIPTables && f == inet.IPv4 && onLoopback && !config.NoLocalhostNodePorts && len(s.NodePortAddrs) > 0 {
-			s.LoopbackTwin = s.NodePortAddrs[0]
-		}
-		if mode == ModeIPVS {
-			s.Excluded = config.ExcludeCIDRs
-		}
+	var named []netip.Addr
+	if facts.Node != nil {
+		s.Zone, named = facts.Node.Zone, ofFamily(f, facts.Node.Addresses)
+		s.NodeCIDRs = prefixesOfFamily(f, facts.Node.PodCIDRs)
 	}
+	own := ofFamily(f, facts.Addresses)
+	// A bind address takes the place of the node's primary one: see detectNodeIPs in
+	// https://github.com/kubernetes/kubernetes/blob/v1.30.3/cmd/kube-proxy/app/server.go.
+	primary := named[:min(len(named), 1)]
+	if config != nil && f.Has(config.BindAddress) && !config.BindAddress.IsUnspecified() {
+		primary = slices.DeleteFunc([]netip.Addr{config.BindAddress}, netip.Addr.IsLoopback)
+	}
+	s.NodeAddr = slices.Concat(primary, named, own, gates, []netip.Addr{Placeholder(f)})[0]
+
+	if config == nil {
+		s.NodePortAddrs = s.guessNodePortAddrs(facts, named, own, gates)
+	} else {
+		s.NodePortAddrs = s.nodePortAddrs(config, facts.Proxy.Version, primary, own)
+		s.configure(config, facts, slices.Concat(primary, named), gates)
+	}
+	s.Local = slices.Concat(named, s.NodePortAddrs, s.Unserved, []netip.Addr{s.NodeAddr})
 	return s
 }
 
-func (s *Site) nodePortAddrs(config *ProxyConfig, version Version, named, own, gates []netip.Addr) []netip.Addr {
-	// IPVS mode has a virtual server for each address, while the others match any local one.
-	everywhere := []netip.Addr{s.NodeAddr}
+// everywhere returns the addresses on which unrestricted NodePorts are checked.
+// IPVS mode has a virtual server for each address, while the others match any local one.
+func (s *Site) everywhere(own []netip.Addr) []netip.Addr {
 	if s.Mode == ModeIPVS {
-		everywhere = own
+		return own
 	}
-	if config == nil {
-		if gates != nil {
-			return gates
-		}
-		return everywhere
+	return []netip.Addr{s.NodeAddr}
+}
+
+// guessNodePortAddrs accepts any restriction that some setting would call for. None leaves a node
+// that has an address of the family without NodePorts, or serves them only on addresses that it lacks.
+func (s *Site) guessNodePortAddrs(facts Facts, named, own, gates []netip.Addr) []netip.Addr {
+	if gates == nil {
+		return s.everywhere(own)
 	}
+	if len(own) > 0 {
+		gates = slices.DeleteFunc(slices.Clone(gates), func(a netip.Addr) bool {
+			return !slices.Contains(own, a) && !slices.Contains(named, a)
+		})
+	}
+	if len(gates) > 0 || facts.Node != nil && len(named) == 0 {
+		return gates
+	}
+	return []netip.Addr{s.NodeAddr}
+}
+
+func (s *Site) nodePortAddrs(config *ProxyConfig, version Version, primary, own []netip.Addr) []netip.Addr {
 	var addrs []netip.Addr
-	primary := config.NodePortPrimary || s.Mode == ModeNFTables && len(config.NodePortCIDRs) == 0 && version.Minor != 29
+	byDefault := s.Mode == ModeNFTables && len(config.NodePortCIDRs) == 0 && version.Minor != 29
 	cidrs := prefixesOfFamily(s.Family, config.NodePortCIDRs)
 	switch {
-	case primary || len(cidrs) == 0 && s.Mode == ModeNFTables && version.Minor == 30:
-		addrs = slices.Clone(named[:min(len(named), 1)])
+	case slices.ContainsFunc(cidrs, func(p netip.Prefix) bool { return p.Bits() == 0 }):
+		return s.everywhere(own)
+	case config.NodePortPrimary || byDefault || len(cidrs) == 0 && s.Mode == ModeNFTables && version.Minor == 30:
+		addrs = slices.Clone(primary)
 	case len(cidrs) == 0:
-		return everywhere
-	}
-	if slices.ContainsFunc(cidrs, func(p netip.Prefix) bool { return p.Bits() == 0 }) {
-		return everywhere
+		return s.everywhere(own)
 	}
 	for _, a := range own {
 		if contains(cidrs, a) && !slices.Contains(addrs, a) && (len(addrs) < maxNodePortAddrs || s.Mode == ModeIPVS) {
@@ -120,6 +150,46 @@ func (s *Site) nodePortAddrs(config *ProxyConfig, version Version, named, own, g
 		}
 	}
 	return addrs
+}
+
+// configure applies the rest of kube-proxy's settings.
+func (s *Site) configure(config *ProxyConfig, facts Facts, named, gates []netip.Addr) {
+	s.podSources(config, facts.Node)
+	s.MasqueradeAll = config.MasqueradeAll
+	cidrs := prefixesOfFamily(s.Family, config.NodePortCIDRs)
+	restricted := len(cidrs) > 0 && !slices.ContainsFunc(cidrs, func(p netip.Prefix) bool { return p.Bits() == 0 })
+	switch stack := facts.Host.Of(s.Family); {
+	case s.Mode == ModeIPVS: // it looks at the addresses in every sync
+		if s.Excluded = config.ExcludeCIDRs; restricted && stack != nil {
+			s.SpareNodePortAddrs = slices.DeleteFunc(slices.Clone(stack.Bound), func(a netip.Addr) bool {
+				return !contains(cidrs, a)
+			})
+		}
+	case restricted:
+		s.setAsideNewAddrs(named, gates, facts.Earlier[s.Family])
+	}
+	onLoopback := contains(cidrs, inet.Localhost()) || len(cidrs) == 0 && !config.NodePortPrimary
+	if s.Mode == ModeIPTables && s.Family == inet.IPv4 && onLoopback && !config.NoLocalhostNodePorts &&
+		len(s.NodePortAddrs) > 0 {
+		s.LocalhostNodePortAddr = s.NodePortAddrs[0]
+	}
+}
+
+// setAsideNewAddrs moves to Unserved the addresses that only the kernel knows, such as a floating one, for
+// as long as the rules have never served them. Without an earlier site, rules that serve no address at all
+// are taken for damaged.
+func (s *Site) setAsideNewAddrs(named, gates []netip.Addr, earlier *Site) {
+	served := func(a netip.Addr) bool { return slices.Contains(gates, a) }
+	if earlier == nil && !slices.ContainsFunc(s.NodePortAddrs, served) {
+		return
+	}
+	s.NodePortAddrs = slices.DeleteFunc(s.NodePortAddrs, func(a netip.Addr) bool {
+		if served(a) || slices.Contains(named, a) || earlier != nil && slices.Contains(earlier.NodePortAddrs, a) {
+			return false
+		}
+		s.Unserved = append(s.Unserved, a)
+		return true
+	})
 }
 
 func (s *Site) podSources(config *ProxyConfig, node *Node) {
@@ -144,8 +214,11 @@ func (s *Site) podSources(config *ProxyConfig, node *Node) {
 
 // Equal reports whether two sites give the same tables.
 func (s Site) Equal(t Site) bool {
-	return s.Family == t.Family && s.Mode == t.Mode && s.Zone == t.Zone && s.NodeAddr == t.NodeAddr && s.Pods == t.Pods && s.LoopbackTwin == t.LoopbackTwin &&
-		slices.Equal(s.NodePortAddrs, t.NodePortAddrs) && slices.Equal(s.Local, t.Local) && slices.Equal(s.PodCIDRs, t.PodCIDRs) &&
+	return s.Family == t.Family && s.Mode == t.Mode && s.Zone == t.Zone && s.NodeAddr == t.NodeAddr &&
+		s.Pods == t.Pods && s.LocalhostNodePortAddr == t.LocalhostNodePortAddr && s.MasqueradeAll == t.MasqueradeAll &&
+		slices.Equal(s.NodePortAddrs, t.NodePortAddrs) && slices.Equal(s.SpareNodePortAddrs, t.SpareNodePortAddrs) &&
+		slices.Equal(s.Unserved, t.Unserved) && slices.Equal(s.Local, t.Local) &&
+		slices.Equal(s.PodCIDRs, t.PodCIDRs) && slices.Equal(s.NodeCIDRs, t.NodeCIDRs) &&
 		slices.Equal(s.Excluded, t.Excluded) && slices.Equal(s.behaviours, t.behaviours)
 }
 

@@ -20,6 +20,8 @@ const (
 	NFTables  Name = "nftables"
 	Legacy    Name = "iptables-legacy"
 	IPVS      Name = "ipvs"
+	IPSet     Name = "ipset"
+	Host      Name = "host"
 	API       Name = "api"
 	KubeProxy Name = "kube-proxy"
 	NFAcct    Name = "nfacct"
@@ -29,6 +31,12 @@ const (
 // ErrAbsent marks an interface that this kernel lacks. Unlike a failed read it
 // is an answer: there is nothing there.
 var ErrAbsent = errors.New("not present in this kernel")
+
+// SetupError is a mistake in how the exporter is run, and its remedy. Unlike other
+// errors it holds no text from the kernel or the cluster, so anyone may be shown it.
+type SetupError string
+
+func (e SetupError) Error() string { return string(e) }
 
 // Status is how a source's reads have gone.
 type Status struct {
@@ -51,6 +59,9 @@ func (s Status) Up() bool { return s.Tried && s.Err == nil }
 // Absent reports whether the kernel lacks the source.
 func (s Status) Absent() bool { return errors.Is(s.Err, ErrAbsent) }
 
+// Failing reports whether the latest read failed. Finding the source absent is no failure.
+func (s Status) Failing() bool { return s.Err != nil && !s.Absent() }
+
 // Record returns the status after a read that began at start and has just ended.
 func (s Status) Record(start time.Time, err error) Status {
 	s.Tried, s.Err = true, explain(err)
@@ -67,8 +78,8 @@ func (s Status) Record(start time.Time, err error) Status {
 
 func explain(err error) error {
 	if errors.Is(err, syscall.EPERM) {
-		return fmt.Errorf("%w: missing CAP_NET_ADMIN; add NET_ADMIN (and NET_RAW for legacy iptables) "+
-			"to the container's securityContext.capabilities, or run as root", err)
+		return fmt.Errorf("%w: %w", err, SetupError("missing CAP_NET_ADMIN; add NET_ADMIN (and NET_RAW for legacy iptables) "+
+			"to the container's securityContext.capabilities, or run as root"))
 	}
 	return err
 }
@@ -103,6 +114,20 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 		return false
 	case <-t.C:
 		return true
+	}
+}
+
+// Bell wakes one listener. Rings that it has not yet heard count as one.
+type Bell chan struct{}
+
+// NewBell returns a silent Bell.
+func NewBell() Bell { return make(Bell, 1) }
+
+// Ring never blocks.
+func (b Bell) Ring() {
+	select {
+	case b <- struct{}{}:
+	default:
 	}
 }
 

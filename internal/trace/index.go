@@ -2,100 +2,47 @@ package trace
 
 import (
 	"cmp"
-	"encoding/binary"
-	"iter"
-	"net/netip"
 	"slices"
 
-	"github.com/cespare/xxhash/v2"
-
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/ruleset"
 )
 
-// dep is a digest of something that a trace looked at. When that changes the
-// trace is repeated, so a collision costs only time.
-type dep uint32
+// purpose is what an index is for. Each leaves out the rules that can't matter to it.
+type purpose uint8
 
-func tableDep(id ruleset.TableID, kind uint64, name string) dep {
-	return dep((xxhash.Sum64String(name) + xxhash.Sum64String(id.Name)*(2*(kind<<2|uint64(id.Engine))+1)) >> 32)
-}
+const (
+	forProxy purpose = iota
+	forFirewall
+)
 
-// nameDep stands for a chain, or for the rules of an indexed one that have no key.
-func nameDep(id ruleset.TableID, chain string) dep { return tableDep(id, 0, chain) }
-
-// orderDep stands for any change at all to an indexed chain.
-func orderDep(id ruleset.TableID, chain string) dep { return tableDep(id, 1, chain) }
-
-// setDep stands for any change to a set.
-func setDep(id ruleset.TableID, set string) dep { return tableDep(id, 2, set) }
-
-// elementDep stands for one key, in every set.
-func elementDep(key string) dep { return dep(xxhash.Sum64String(key)) }
-
-// shape is which parts of the destination a rule fixes.
-type shape struct {
-	bits int16
-	port bool // and protocol
-}
-
-// key is a digest of a destination, cut down to a shape.
-func (s shape) key(dst netip.Addr, protocol inet.Protocol, port uint16) dep {
-	prefix, _ := dst.Prefix(int(s.bits))
-	var b [20]byte
-	if s.bits > 0 {
-		*(*[16]byte)(b[:]) = prefix.Addr().As16()
-	}
-	if b[16] = byte(s.bits); s.port {
-		b[17] = byte(protocol)
-		binary.BigEndian.PutUint16(b[18:], port)
-	}
-	return dep(xxhash.Sum64(b[:]))
-}
-
-// destination is what a rule requires of a packet's destination.
-type destination struct {
-	prefix   netip.Prefix
-	protocol inet.Protocol
-	port     uint16
-}
-
-func destinationOf(r *ruleset.Rule) destination {
-	var d destination
-	for _, term := range r.Terms {
-		switch t := term.(type) {
-		case ruleset.AddrIn:
-			if t.Side == ruleset.Dst && !t.Not {
-				d.prefix = t.Prefix()
-			}
-		case ruleset.ProtocolIs:
-			if !t.Not {
-				d.protocol = t.Protocol
-			}
-		case ruleset.PortIn:
-			if t.From == t.To && !t.Not {
-				d.port = t.From
-			}
-		}
-	}
-	return d
-}
-
-func (d destination) shape() shape {
-	return shape{bits: int16(max(d.prefix.Bits(), 0)), port: d.port != 0 && d.protocol != 0}
+type indexKey struct {
+	chain *ruleset.Chain
+	purpose
 }
 
 // index finds the rules of a chain that can match a destination, so that a
 // trace does not walk past every other Service's.
 type index struct {
-	chain *ruleset.Chain
+	chain   *ruleset.Chain
+	purpose purpose
+	order   dep
 	// wild lists the rules that every packet must be tested against.
-	wild []int32
+	wild      []int32
+	byPassage map[passage][]int32
 	// keyed is sorted by key, and then by position.
 	keyed []keyedRule
-	// shapes always has the two that kube-proxy uses, so that a chain's first such rule invalidates no more than its own key.
+	// shapes starts with the two that kube-proxy uses, so that a chain's first such rule voids only its own key.
 	shapes []shape
 	counts []int
+	// targets names the chains that another program's chain leads to: for the firewall all that are
+	// followed, and otherwise kube-proxy's.
+	targets []string
+
+	// These are for the firewall. A reply's destination is not known, so forReplies lists every rule that may pass it.
+	powers
+	forReplies []int32
+	unfollowed map[int32]bool
 }
 
 type keyedRule struct {
@@ -105,54 +52,136 @@ type keyedRule struct {
 	wildBefore int32
 }
 
-func (t *Tracer) newIndex(id ruleset.TableID, c *ruleset.Chain) *index {
-	x := &index{chain: c, shapes: []shape{{int16(t.site.NodeAddr.BitLen()), true}, {0, true}}, counts: []int{0, 0}}
-	f := frame{table: &ruleset.Table{ID: id}, chain: c, own: id.Role(c.Name) != ruleset.Foreign}
-	for i := range c.Rules {
-		r := &c.Rules[i]
-		if !f.own && t.irrelevant(f, r) {
-			continue
-		}
-		d := destinationOf(r)
-		s := d.shape()
-		if s == (shape{}) {
-			x.wild = append(x.wild, int32(i))
-			continue
-		}
-		n := slices.Index(x.shapes, s)
-		if n < 0 {
-			n, x.shapes, x.counts = len(x.shapes), append(x.shapes, s), append(x.counts, 0)
-		}
-		x.counts[n]++
-		x.keyed = append(x.keyed, keyedRule{s.key(d.prefix.Addr(), d.protocol, d.port), int32(i), int32(len(x.wild))})
+func (t *Tracer) indexOf(id ruleset.TableID, c *ruleset.Chain, purpose purpose) *index {
+	key := indexKey{c, purpose}
+	x := t.indexes[key]
+	if x != nil {
+		return x
 	}
-	slices.SortFunc(x.keyed, func(a, b keyedRule) int { return cmp.Or(cmp.Compare(a.key, b.key), cmp.Compare(a.at, b.at)) })
+	x = &index{chain: c, shapes: []shape{{bits: int16(t.site.NodeAddr.BitLen()), port: true}, {port: true}}}
+	x.counts, x.purpose, x.order = []int{0, 0}, purpose, orderDep(id, c.Name)
+	if purpose == forProxy {
+		if dataplane.RoleOf(id, c.Name) == dataplane.Fixed {
+			x.keyed = make([]keyedRule, 0, len(c.Rules))
+		}
+		t.indexForProxy(id, x)
+	} else {
+		t.indexForFirewall(id, x)
+	}
+	slices.SortFunc(x.keyed, func(a, b keyedRule) int {
+		return cmp.Compare(uint64(a.key)<<32|uint64(a.at), uint64(b.key)<<32|uint64(b.at))
+	})
+	t.indexes[key] = x
 	return x
 }
 
-// irrelevant reports whether another program's rule can't affect any trace.
-func (t *Tracer) irrelevant(f frame, r *ruleset.Rule) bool {
-	id := f.table.ID
-	if name, ok := ruleset.Target(r.Action); ok && id.Role(name) != ruleset.Foreign {
+// add indexes a rule, and reports whether its key holds a port.
+func (x *index) add(at int) bool {
+	r := &x.chain.Rules[at]
+	d := r.Destination()
+	if !d.Prefix.IsValid() {
+		d.Prefix = rangePrefix(r)
+	}
+	s, ports := shapeOf(d), []uint16{d.Port}
+	if !s.port && d.Protocol != 0 {
+		if several, coarse := portsOf(r); several != nil {
+			s.port, s.coarse, ports = true, coarse, several
+		}
+	}
+	if s == (shape{}) {
+		x.wild = append(x.wild, int32(at))
 		return false
 	}
-	if r.Action == nil || id.Name == ruleset.FilterTable && id.Backend() != ruleset.BackendNone && f.chain.Base != nil && !f.chain.Base.NAT {
+	n := slices.Index(x.shapes, s)
+	if n < 0 {
+		n, x.shapes, x.counts = len(x.shapes), append(x.shapes, s), append(x.counts, 0)
+	}
+	x.counts[n]++
+	for _, port := range ports {
+		x.keyed = append(x.keyed, keyedRule{s.key(d.Prefix.Addr(), d.Protocol, port), int32(at), int32(len(x.wild))})
+	}
+	return s.port
+}
+
+func (t *Tracer) indexForProxy(id ruleset.TableID, x *index) {
+	f := &frame{table: &ruleset.Table{ID: id}, chain: x.chain, role: dataplane.RoleOf(id, x.chain.Name)}
+	for i := range x.chain.Rules {
+		r := &x.chain.Rules[i]
+		name, jumps := ruleset.Target(r.Action)
+		switch {
+		case f.role != dataplane.Foreign:
+		case jumps && dataplane.RoleOf(id, name) != dataplane.Foreign:
+			x.targets = append(x.targets, name)
+		case t.irrelevant(f, r):
+			continue
+		}
+		x.add(i)
+	}
+}
+
+// irrelevant reports whether another program's rule can't bear on NAT.
+func (t *Tracer) irrelevant(f *frame, r *ruleset.Rule) bool {
+	if f.chain.Base != nil && !f.chain.Base.NAT {
 		return true
 	}
-	return slices.ContainsFunc(r.Terms, func(term ruleset.Term) bool {
+	marks := slices.ContainsFunc(r.Terms, func(term ruleset.Term) bool { _, ok := term.(ruleset.SetMark); return ok })
+	return r.Action == nil && !marks || slices.ContainsFunc(r.Terms, func(term ruleset.Term) bool {
 		switch term := term.(type) {
 		case ruleset.Never:
 			return true
-		case ruleset.AddrIn:
-			// Such a rule counts only if it covers the node, every pod or everything.
-			covers := func(p netip.Prefix) bool { return term.Prefix().Bits() <= p.Bits() && term.Prefix().Overlaps(p) }
-			return term.Side == ruleset.Src && !term.Not && !exempts(f, r.Action) &&
-				!term.Prefix().Contains(t.site.NodeAddr) && !slices.ContainsFunc(t.site.PodCIDRs, covers)
-		case ruleset.Opaque, ruleset.FromInterface, ruleset.MarkIs, ruleset.Chance, ruleset.Recall:
+		case ruleset.AddrIn: // such a rule counts only if it covers the node, every pod or everything
+			return term.Side == ruleset.Src && !exempts(f, r.Action) &&
+				t.singlesOut(term) && !term.Prefix().Contains(t.site.NodeAddr)
+		case ruleset.OnInterface:
+			return !term.Out && !exempts(f, r.Action)
+		case ruleset.MarkIs:
 			return !exempts(f, r.Action)
 		}
-		return false
+		return neverJudged(term) && !exempts(f, r.Action)
 	})
+}
+
+func (t *Tracer) indexForFirewall(id ruleset.TableID, x *index) {
+	rules, proxyChain := x.chain.Rules, dataplane.RoleOf(id, x.chain.Name) != dataplane.Foreign
+	followed := slices.Collect(dataplane.Followed(id, x.chain))
+	x.unfollowed = map[int32]bool{}
+	for i := range rules {
+		r := &rules[i]
+		isFollowed := len(followed) > 0 && followed[0] == r
+		if isFollowed {
+			followed = followed[1:]
+			x.targets = appendTargets(x.targets, r.Action)
+		}
+		drops := r.Action == ruleset.Drop || r.Action == ruleset.Reject
+		if !isFollowed && (!drops || slices.ContainsFunc(r.Terms, usesNamedSet)) {
+			x.unfollowed[int32(i)] = true
+		}
+		can, matters := t.weigh(r, proxyChain, isFollowed)
+		if !matters {
+			continue
+		}
+		x.powers.add(can)
+		if byPort := x.add(i); !byPort || !drops {
+			x.forReplies = append(x.forReplies, int32(i))
+		}
+	}
+}
+
+func usesNamedSet(term ruleset.Term) bool {
+	in, ok := term.(*ruleset.InSet)
+	return ok && in.Set.Inline == nil
+}
+
+func appendTargets(targets []string, a ruleset.Action) []string {
+	if name, ok := ruleset.Target(a); ok {
+		return append(targets, name)
+	}
+	if m, ok := a.(*ruleset.Dispatch); ok && m.Set.Inline != nil {
+		for _, e := range m.Set.Inline.List {
+			targets = appendTargets(targets, e.Action)
+		}
+	}
+	return targets
 }
 
 func (x *index) find(key dep) []keyedRule {
@@ -164,71 +193,16 @@ func (x *index) find(key dep) []keyedRule {
 	return x.keyed[from:to]
 }
 
-// candidates yields, in order, the rules that a packet must be tested against.
-func (w *walker) candidates(f frame, p packet) iter.Seq[*ruleset.Rule] {
-	return func(yield func(*ruleset.Rule) bool) {
-		rules := f.chain.Rules
-		x := w.indexOf(f)
-		if x == nil {
-			for i := range rules {
-				if !yield(&rules[i]) {
-					return
-				}
-			}
-			return
-		}
-		keyed, wild := w.keyedFor(f, x, p), x.wild
-		for len(keyed) > 0 || len(wild) > 0 {
-			var at int32
-			if len(wild) == 0 || len(keyed) > 0 && keyed[0].at < wild[0] {
-				at, keyed = keyed[0].at, keyed[1:]
-			} else {
-				at, wild = wild[0], wild[1:]
-			}
-			if !yield(&rules[at]) {
-				return
-			}
-		}
-	}
-}
-
-func (w *walker) keyedFor(f frame, x *index, p packet) []keyedRule {
-	var keyed []keyedRule
-	for i, s := range x.shapes {
-		key := s.key(p.Dst, p.Protocol, p.Port)
-		if w.depend(key); x.counts[i] == 0 {
-			continue
-		}
-		switch found := x.find(key); {
-		case len(keyed) == 0:
-			keyed = found
-		case len(found) > 0:
-			// The order between keys is in no key's digest.
-			w.depend(orderDep(f.table.ID, f.chain.Name))
-			keyed = slices.Concat(keyed, found)
-			slices.SortFunc(keyed, func(a, b keyedRule) int { return cmp.Compare(a.at, b.at) })
-		}
-	}
-	return keyed
-}
-
-// indexOf returns nil for a chain that serves one Service, which is read whole.
-func (t *Tracer) indexOf(f frame) *index {
-	x := t.indexByChain[f.chain]
-	if x == nil && f.table.ID.Role(f.chain.Name) != ruleset.PerService {
-		x = t.newIndex(f.table.ID, f.chain)
-		t.indexByChain[f.chain] = x
-	}
-	return x
-}
-
 // differences calls changed for what traces would see differently in y than in x.
 // kube-proxy shuffles its dispatch chain at each sync, which changes nothing.
-func differences(id ruleset.TableID, x, y *index, changed func(dep)) {
-	changed(orderDep(id, x.chain.Name))
-	sameWild := slices.EqualFunc(x.wild, y.wild, func(i, j int32) bool { return x.chain.Rules[i].Sum == y.chain.Rules[j].Sum })
-	if !sameWild || slices.ContainsFunc(y.shapes, func(s shape) bool { return !slices.Contains(x.shapes, s) }) {
-		changed(nameDep(id, x.chain.Name))
+// whole stands for the rules that have no key.
+func differences(x, y *index, whole dep, changed func(dep)) {
+	same := func(i, j int32) bool {
+		return x.chain.Rules[i].Sum == y.chain.Rules[j].Sum && x.unfollowed[i] == y.unfollowed[j]
+	}
+	if !slices.EqualFunc(x.wild, y.wild, same) || !slices.EqualFunc(x.forReplies, y.forReplies, same) ||
+		slices.ContainsFunc(y.shapes, func(s shape) bool { return !slices.Contains(x.shapes, s) }) {
+		changed(whole)
 	}
 	for a, b := x.keyed, y.keyed; len(a) > 0 || len(b) > 0; {
 		switch {
@@ -239,7 +213,7 @@ func differences(id ruleset.TableID, x, y *index, changed func(dep)) {
 			changed(b[0].key)
 			b = b[1:]
 		default:
-			if a[0].wildBefore != b[0].wildBefore || x.chain.Rules[a[0].at].Sum != y.chain.Rules[b[0].at].Sum {
+			if a[0].wildBefore != b[0].wildBefore || !same(a[0].at, b[0].at) {
 				changed(a[0].key)
 			}
 			a, b = a[1:], b[1:]

@@ -1,206 +1,179 @@
 package trace
 
 import (
-	"net/netip"
+	"cmp"
 	"slices"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/ruleset"
-	"proxyhealth_exporter/internal/service"
 )
 
-// answer is whether a packet passes a test.
-type answer uint8
-
-const (
-	no answer = iota
-	// sometimes means that both outcomes occur.
-	sometimes
-	// unjudged means that the test can't be decided.
-	unjudged
-	yes
-)
-
-func is(b, not bool) answer {
-	if b != not {
-		return yes
-	}
-	return no
+// match is how a rule applies to a packet.
+type match struct {
+	// share is the part of new connections that it takes.
+	share float64
+	// recalls is set when it takes only clients that an affinity list remembers.
+	recalls bool
+	// specific is set when it is for one port.
+	specific bool
+	// assumed names a test that could not be judged.
+	assumed string
 }
 
-// matches tests a rule and applies its side effects to p. It never answers unjudged.
-func (w *walker) matches(f frame, rule *ruleset.Rule, p *packet) answer {
-	name, jumps := ruleset.Target(rule.Action)
-	intoOwn := jumps && f.table.ID.Backend() == w.backend && f.table.ID.Role(name) != ruleset.Foreign
-	if !f.own && !f.nat && !intoOwn {
-		return no // policy
-	}
+// matches tests a rule on the way of kube-proxy's rules.
+func (w *walker) matches(f *frame, rule *ruleset.Rule, p *packet) match {
 	// A hook's jump into kube-proxy's chains is judged as strictly as they are.
-	strict := f.own || intoOwn
-	until, result, specific, puzzle := w.until, yes, false, ""
+	strict := f.own
+	if name, jumps := ruleset.Target(rule.Action); jumps && !strict {
+		strict = w.callee(f.table, name).own
+	}
+	if !strict && (f.job == filters || w.alone) || strict && w.marksOneClient(f, rule, p) {
+		return match{}
+	}
+	m, tests := match{share: 1}, len(w.tests)
 	for _, term := range rule.Terms {
-		a := w.test(f, strict, term, p)
-		switch {
-		case a == no:
-			w.keepSpan(f, rule, until)
-			return no
-		case a == unjudged || a == sometimes && !strict:
-			result, puzzle = unjudged, "a test"
-			if o, ok := term.(ruleset.Opaque); ok {
-				puzzle = o.What
+		a := yes
+		switch t := term.(type) {
+		case ruleset.Chance:
+			if m.share *= float64(t.Share); !strict {
+				a = unjudged
 			}
-		case a == sometimes && result == yes:
-			result = sometimes
+		case ruleset.Recall:
+			if m.recalls = strict; !strict || w.record != nil {
+				a = unjudged
+			}
+		case ruleset.PortIn:
+			m.specific = m.specific || t.From == t.To && !t.Not
+			a = w.test(f, strict, term, p)
+		default:
+			a = w.test(f, strict, term, p)
 		}
-		if port, ok := term.(ruleset.PortIn); ok && port.From == port.To && !port.Not {
-			specific = true
+		if a == no {
+			if !testsSource(term) { // then the source made no difference
+				w.tests = w.tests[:tests]
+			}
+			return match{}
+		}
+		if a == unjudged {
+			m.assumed = cmp.Or(m.assumed, nameOf(term))
 		}
 	}
-	w.keepSpan(f, rule, until)
-	if result == unjudged {
-		if strict && !w.onlyMarks(f, rule.Action) {
-			w.stop(f, rule, puzzle)
-		}
-		return is(!strict && exempts(f, rule.Action), false)
+	switch {
+	case m.assumed == "", !strict && exempts(f, rule.Action):
+		return m
+	case strict && !m.recalls && !w.harmless(f, rule):
+		w.giveUp(f, m.assumed)
 	}
-	if specific && f.own && !p.translated && !w.onlyMarks(f, rule.Action) {
+	w.noteSkipped(f, p, rule, m.assumed)
+	return match{}
+}
+
+// apply carries out the terms of a matching rule that change the packet.
+func (w *walker) apply(f *frame, rule *ruleset.Rule, m match, p *packet) {
+	changes := false
+	for _, term := range rule.Terms {
+		switch t := term.(type) {
+		case ruleset.SetMark:
+			w.setMark(f, t, p)
+			changes = true
+		case ruleset.LoseMark:
+			p.unknown = ^uint32(0)
+		case ruleset.Remember:
+			p.remembered, changes = sticky{t.List, t.For}, true
+		case ruleset.Recall:
+			if p.recalled = (sticky{t.List, t.Within}); t.Within == 0 {
+				if set := w.wholeSet(f, ruleset.SetRef{Name: t.List}); set != nil {
+					p.recalled.timeout = set.Timeout
+				}
+			}
+		}
+	}
+	if m.specific && f.own && p.translated == untranslated && !w.onlyMarks(f, rule.Action) {
 		p.specific, w.dispatched = true, true
 	}
-	return result
+	switch rule.Action.(type) {
+	case *ruleset.Dispatch, *ruleset.Pick: // the step is noted with its element
+	default:
+		if rule.Action != nil || changes {
+			w.note(f, p, Step{Action: rule.Action, Assumed: m.assumed})
+		}
+	}
+}
+
+// setMark applies a change, and notes another program's rule that wipes kube-proxy's request for masquerading.
+func (w *walker) setMark(f *frame, t ruleset.SetMark, p *packet) {
+	asking := p.mark & p.asked
+	if p.setMark(t, f.own); !f.own && asking&^p.mark != 0 && w.interferer == nil {
+		w.interferer = w.ref(f)
+	}
+}
+
+// marksOneClient reports whether a rule only marks the packets of one address, as an endpoint's rule
+// for hairpins does. That address is not traced apart: p notes what it would be marked with.
+func (w *walker) marksOneClient(f *frame, rule *ruleset.Rule, p *packet) bool {
+	if w.exact || len(rule.Terms) == 0 {
+		return false
+	}
+	i := slices.IndexFunc(rule.Terms, testsSource)
+	if i < 0 {
+		return false
+	}
+	t, ok := rule.Terms[i].(ruleset.AddrIn)
+	if !ok || t.Not || !t.Prefix().IsSingleIP() || !w.onlyMarks(f, rule.Action) {
+		return false
+	}
+	if p.asked != 0 || w.record != nil {
+		return true
+	}
+	self := *p
+	self.Src, w.exact = t.Prefix().Addr(), true
+	if m := w.matches(f, rule, &self); m.share == 1 {
+		w.apply(f, rule, m, &self)
+		w.act(f, rule.Action, &self)
+		p.self, p.selfMark = self.Src, self.asked
+	}
+	w.exact = false
+	return true
+}
+
+func testsSource(term ruleset.Term) bool {
+	switch t := term.(type) {
+	case ruleset.AddrIn:
+		return t.Side == ruleset.Src
+	case ruleset.AddrBetween:
+		return t.Side == ruleset.Src
+	case *ruleset.InSet:
+		return slices.Contains(t.Fields, ruleset.FieldSrc)
+	case ruleset.InIPSet:
+		return t.Sources != 0
+	}
+	return false
 }
 
 // exempts reports whether another program's rule takes packets out of the way of
 // its later rules. If it can't be judged then neither can those, so it is taken to match.
-func exempts(f frame, action ruleset.Action) bool {
-	sharedTable := f.table.ID.Backend() != ruleset.BackendNone
+func exempts(f *frame, action ruleset.Action) bool {
+	sharedTable := dataplane.BackendOf(f.table.ID) != dataplane.BackendNone
 	return action == ruleset.Return && (!sharedTable || f.chain.Base == nil) || action == ruleset.Accept && !sharedTable
 }
 
-// keepSpan undoes a rule's narrowing of the source span if the rule only marks
-// packets. Each endpoint has such a rule for its own address, and a span for
-// each would make a trace quadratic.
-func (w *walker) keepSpan(f frame, rule *ruleset.Rule, until netip.Addr) {
-	if w.until != until && w.onlyMarks(f, rule.Action) {
-		w.until = until
-	}
+// harmless reports whether it makes no difference if a rule matches.
+func (w *walker) harmless(f *frame, rule *ruleset.Rule) bool {
+	return rule.Action == nil && f.own && !slices.ContainsFunc(rule.Terms, func(term ruleset.Term) bool {
+		_, marks := term.(ruleset.SetMark)
+		return marks
+	})
 }
 
-func (w *walker) onlyMarks(f frame, action ruleset.Action) bool {
+// onlyMarks reports whether an action leaves the packet to the next rule.
+func (w *walker) onlyMarks(f *frame, action ruleset.Action) bool {
 	name, ok := action.(ruleset.Jump)
 	if !ok {
 		return action == nil
 	}
-	if f.table.ID.Role(string(name)) != ruleset.Fixed {
-		return false
+	c := w.callee(f.table, string(name))
+	if c.own && c.role != dataplane.PerService {
+		w.depend(c.orderDep)
 	}
-	target, ok := w.enter(f, string(name))
-	if ok {
-		w.depend(orderDep(f.table.ID, string(name)))
-	}
-	return !ok || !slices.ContainsFunc(target.chain.Rules, func(r ruleset.Rule) bool { return r.Action != nil })
-}
-
-func (w *walker) test(f frame, strict bool, term ruleset.Term, p *packet) answer {
-	switch t := term.(type) {
-	case ruleset.AddrIn:
-		prefix := t.Prefix()
-		if t.Side == ruleset.Dst {
-			return is(prefix.Contains(p.Dst), t.Not)
-		}
-		return w.source(strict, *p, prefix.Addr(), inet.Last(prefix), t.Not)
-	case ruleset.AddrBetween:
-		if t.Side == ruleset.Dst {
-			return is(between(p.Dst, t.From, t.To), t.Not)
-		}
-		return w.source(strict, *p, t.From, t.To, t.Not)
-	case ruleset.AddrLocal:
-		if t.Side == ruleset.Dst {
-			return is(w.isLocal(p.Dst), t.Not)
-		}
-		return is(w.origin == service.FromNode, t.Not)
-	case ruleset.FamilyIs:
-		return is(t.Family == w.site.Family, t.Not)
-	case ruleset.ProtocolIs:
-		return is(t.Protocol == p.Protocol, t.Not)
-	case ruleset.PortIn:
-		return is(t.From <= p.Port && p.Port <= t.To, t.Not)
-	case ruleset.PortAmong:
-		return is(slices.ContainsFunc(t.Ranges, func(r ruleset.PortIn) bool { return r.From <= p.Port && p.Port <= r.To }), t.Not)
-	case ruleset.StateIn:
-		return is(t.New || t.DNAT && p.translated, t.Not)
-	case *ruleset.InSet:
-		if strict || !slices.Contains(t.Fields, ruleset.FieldSrc) {
-			return is(w.lookup(f, t.Lookup, *p) != nil, t.Not)
-		}
-	case ruleset.Never:
-		return no
-	case ruleset.SetMark:
-		p.mark = p.mark&t.Keep ^ t.Flip
-		return yes
-	case ruleset.Remember:
-		p.remembered = sticky{t.List, t.For}
-		return yes
-	case ruleset.Account, ruleset.Comment:
-		return yes
-	default:
-		if strict {
-			return w.testOwn(f, term, p)
-		}
-	}
-	return unjudged
-}
-
-// testOwn decides the tests whose meaning is known only in kube-proxy's own rules.
-func (w *walker) testOwn(f frame, term ruleset.Term, p *packet) answer {
-	switch t := term.(type) {
-	case ruleset.MarkIs:
-		return is(p.mark&t.Mask == t.Value, t.Not)
-	case ruleset.FromInterface:
-		if f.own {
-			w.podsDiffer = true
-			return is(w.origin == service.FromPod, t.Not)
-		}
-	case ruleset.Chance:
-		return sometimes
-	case ruleset.Recall:
-		p.recalled = sticky{t.List, t.Within}
-		if t.Within == 0 {
-			if set := w.wholeSet(f, ruleset.SetRef{Name: t.List}); set != nil {
-				p.recalled.timeout = set.Timeout
-			}
-		}
-		return sometimes
-	}
-	return unjudged
-}
-
-// source tests the source against a range. kube-proxy's rules are judged for
-// every address. Another program's counts only if it holds for a whole origin:
-// an exception for one client is policy, not staleness.
-func (w *walker) source(strict bool, p packet, from, to netip.Addr, not bool) answer {
-	switch {
-	case w.origin == service.FromNode:
-	case strict:
-		w.edge(p, from)
-		w.edge(p, to.Next())
-	case !from.Prev().IsValid() && !to.Next().IsValid():
-	case w.origin == service.FromOutside:
-		w.podsDiffer = true
-		return is(false, not)
-	case len(w.site.PodCIDRs) == 0:
-		return unjudged
-	default:
-		first, last := w.site.PodCIDRs[0].Addr(), inet.Last(w.site.PodCIDRs[0])
-		if inside := between(first, from, to) && between(last, from, to); inside || to.Less(first) || last.Less(from) {
-			return is(inside, not)
-		}
-		return unjudged
-	}
-	return is(between(p.Src, from, to), not)
-}
-
-func between(a, from, to netip.Addr) bool { return !a.Less(from) && !to.Less(a) }
-
-func (t *Tracer) isLocal(a netip.Addr) bool {
-	return a.IsLoopback() || slices.Contains(t.site.Local, a)
+	return c.onlyMarks
 }

@@ -1,5 +1,9 @@
-// Package trace works out where the kernel sends each frontend's traffic, by
-// following an imaginary packet from the hooks through jumps, gotos and maps.
+// Package trace works out what the kernel does with each frontend's connections. It follows an imaginary
+// first packet from the hooks through jumps, gotos and maps to its endpoint, and the reply back.
+//
+// kube-proxy's rules, and other programs' NAT, are walked: every branch is followed, for every client.
+// Other programs' filter rules are only screened for a drop that is certain. Routes and forwarding come
+// from the kernel's own answers.
 //
 // Each trace records what it looked at, so after a change only the frontends
 // that it can affect are traced again.
@@ -8,9 +12,12 @@ package trace
 import (
 	"iter"
 	"maps"
-	"slices"
+	"net/netip"
 
-	"proxyhealth_exporter/internal/cow"
+	"go4.org/netipx"
+
+	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/network"
 	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
 )
@@ -27,28 +34,43 @@ type Row struct {
 
 // Tracer holds one backend's service table for one family.
 type Tracer struct {
-	backend ruleset.Backend
-	site    service.Site
-	tables  map[ruleset.TableID]*ruleset.Table
+	backend   dataplane.Backend
+	ownership dataplane.Ownership
+	site      service.Site
+	stack     *network.Stack
+	// everyone is the family's whole address space, and podRanges the known ranges that hold the node's pods.
+	everyone  netipx.IPRange
+	podRanges []netipx.IPRange
+
+	tables map[ruleset.TableID]*ruleset.Table
+	// ipvs is the table that stands for IPVS and its ipsets, or nil.
+	ipvs   *ruleset.Table
+	ipvsID ruleset.TableID
 	// bases and fixed name each table's base chains, and kube-proxy's chains that serve every Service.
 	bases, fixed map[ruleset.TableID][]string
 	stages       [ruleset.HookCount][]stage
 	entries      [ruleset.HookCount][]entry
-	indexByChain map[*ruleset.Chain]*index
-	rows         map[service.Frontend]*Row
-	walker       walker
+	// firewalled is set when some stage may block a frontend.
+	firewalled bool
+	indexes    map[indexKey]*index
+	callees    []callee
+
+	rows   map[service.Frontend]*Row
+	walker walker
 	// exhausted is the row of a trace that ran out of steps. Others in the same update get it too, to bound the work.
 	exhausted *service.Actual
 }
 
 // New returns a Tracer that has seen no tables.
-func New(backend ruleset.Backend, site service.Site) *Tracer {
+func New(backend dataplane.Backend, site service.Site) *Tracer {
 	t := &Tracer{
 		backend: backend, site: site,
 		bases: map[ruleset.TableID][]string{}, fixed: map[ruleset.TableID][]string{},
-		indexByChain: map[*ruleset.Chain]*index{}, rows: map[service.Frontend]*Row{},
+		everyone: netipx.RangeOfPrefix(netip.PrefixFrom(site.Family.First(), 0)),
+		ipvsID:   dataplane.BackendIPVS.Tables(site.Family)[0],
+		indexes:  map[indexKey]*index{}, rows: map[service.Frontend]*Row{},
 	}
-	t.walker.Tracer = t
+	t.walker.Tracer, t.podRanges = t, t.findPodRanges()
 	return t
 }
 
@@ -82,29 +104,13 @@ func (t *Tracer) retrace(fe service.Frontend, row *Row) {
 		row.Actual, row.deps = t.exhausted, nil
 		return
 	}
+	if t.walker.copyTwin(fe, row) {
+		return
+	}
 	if row.Actual, row.deps = t.walker.trace(fe); t.walker.steps > maxSteps {
 		t.exhausted = row.Actual
 	}
-}
-
-// changes is what differs between two sets of tables.
-type changes struct {
-	deps map[dep]bool
-	// sieve answers most questions about deps without hashing.
-	sieve [64]uint64
-	// everything is set when every trace is void, and declarations when frontends may have come or gone.
-	everything, declarations bool
-}
-
-func (c *changes) add(d dep) {
-	c.deps[d] = true
-	c.sieve[d>>6%64] |= 1 << (d % 64)
-}
-
-func (c *changes) voids(row *Row) bool {
-	return c.everything || row.Actual == nil || slices.ContainsFunc(row.deps, func(d dep) bool {
-		return c.sieve[d>>6%64]&(1<<(d%64)) != 0 && c.deps[d]
-	})
+	t.walker.keepModel(fe, row)
 }
 
 // Update moves to a new set of tables, of which it uses those of its family. It
@@ -121,6 +127,8 @@ func (t *Tracer) Update(all []*ruleset.Table, changed func(service.Frontend)) (i
 		return false
 	}
 	c := t.absorb(tables)
+	t.walker.models = map[service.Frontend][]model{}
+	defer func() { t.walker.models = nil }()
 	before := map[service.Frontend]Row{}
 	if c.declarations {
 		t.declare(before)
@@ -137,7 +145,7 @@ func (t *Tracer) Update(all []*ruleset.Table, changed func(service.Frontend)) (i
 		if void {
 			t.retrace(fe, row)
 		}
-		if redeclared || !old.Actual.Equal(row.Actual) {
+		if redeclared || !old.Actual.Identical(row.Actual) {
 			inEffect = inEffect || changedInEffect(old, *row)
 			changed(fe)
 		}
@@ -148,103 +156,11 @@ func (t *Tracer) Update(all []*ruleset.Table, changed func(service.Frontend)) (i
 // changedInEffect leaves out what other programs did, and rules that no packet reaches.
 func changedInEffect(before, after Row) bool {
 	taken := func(r Row) bool {
-		return r.Actual != nil && r.Actual.Any(func(o *service.Outcome) bool { return o.TakenBy != "" })
+		return r.Actual != nil && r.Actual.Any(func(o *service.Outcome) bool { return o.Taker != nil })
 	}
 	served := func(r Row) bool { return r.Actual != nil && r.Actual.Handled() }
 	if taken(before) || taken(after) || !served(before) && !served(after) {
 		return false
 	}
 	return before.Actual == nil || !before.Actual.Equal(after.Actual)
-}
-
-// absorb adopts the tables, and returns how they differ from the last.
-func (t *Tracer) absorb(tables map[ruleset.TableID]*ruleset.Table) *changes {
-	c := &changes{deps: map[dep]bool{}, everything: t.exhausted != nil}
-	for id, table := range tables {
-		if old := t.tables[id]; old == nil {
-			t.diffTable(&ruleset.Table{ID: id}, table, c)
-		} else if old != table {
-			t.diffTable(old, table, c)
-		}
-	}
-	for id, old := range t.tables {
-		if tables[id] == nil {
-			t.diffTable(old, &ruleset.Table{ID: id}, c)
-			delete(t.bases, id)
-			delete(t.fixed, id)
-		}
-	}
-	stages := stagesOf(t.backend, tables, t.bases)
-	for hook := range stages {
-		c.everything = c.everything || !slices.Equal(stages[hook], t.stages[hook])
-	}
-	t.tables, t.stages, t.exhausted = tables, stages, nil
-	for hook := range stages {
-		t.entries[hook] = nil
-		for _, s := range stages[hook] {
-			t.entries[hook] = append(t.entries[hook], t.resolve(s))
-		}
-	}
-	return c
-}
-
-func toggle(names []string, name string, present bool) []string {
-	switch i := slices.Index(names, name); {
-	case present && i < 0:
-		return append(names, name)
-	case !present && i >= 0:
-		return slices.Delete(names, i, i+1)
-	}
-	return names
-}
-
-func (t *Tracer) diffTable(before, after *ruleset.Table, c *changes) {
-	id := after.ID
-	own := id.Backend() == t.backend
-	// With no rows there is nothing to void, and the first update brings every chain.
-	add := c.add
-	if len(t.rows) == 0 {
-		add = func(dep) {}
-	}
-	cow.Diff(before.Chains, after.Chains, func(name string, old, chain *ruleset.Chain) {
-		fixed := own && id.Role(name) == ruleset.Fixed
-		t.bases[id] = toggle(t.bases[id], name, chain != nil && chain.Base != nil)
-		if fixed {
-			t.fixed[id] = toggle(t.fixed[id], name, chain != nil)
-		}
-		x := t.indexByChain[old]
-		delete(t.indexByChain, old)
-		switch {
-		case old != nil && chain != nil && ruleset.SameRules(old.Rules, chain.Rules):
-			if x != nil {
-				x.chain, t.indexByChain[chain] = chain, x
-			}
-		case x != nil && chain != nil:
-			y := t.newIndex(id, chain)
-			t.indexByChain[chain] = y
-			differences(id, x, y, func(d dep) {
-				add(d)
-				c.declarations = c.declarations || fixed && d != orderDep(id, name)
-			})
-		default:
-			add(nameDep(id, name))
-			c.declarations = c.declarations || fixed
-		}
-	})
-	cow.Diff(before.Sets, after.Sets, func(name string, old, set *ruleset.Set) {
-		add(setDep(id, name))
-		var was, is cow.Map[*ruleset.Element]
-		if old != nil {
-			was = old.Keyed
-		}
-		if set != nil {
-			is = set.Keyed
-			c.everything = c.everything || old != nil && old.Interval != set.Interval
-		}
-		cow.Diff(was, is, func(key string, _, _ *ruleset.Element) {
-			add(elementDep(key))
-			c.everything = c.everything || key == "" // a catch-all
-			c.declarations = c.declarations || own
-		})
-	})
 }

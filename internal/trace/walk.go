@@ -1,11 +1,10 @@
 package trace
 
 import (
-	"fmt"
 	"net/netip"
 	"slices"
-	"time"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
 )
@@ -16,285 +15,250 @@ const (
 	maxSteps = 5_000_000
 )
 
-// packet is the first packet of a connection, on one branch of its way.
-type packet struct {
-	ruleset.Key
-	mark uint32
-	// translated is set after a DNAT.
-	translated bool
-	// specific is set within a rule of kube-proxy's for this very frontend.
-	specific bool
-	// recalled is the affinity list that chose this branch, and remembered the one that the client was added to.
-	recalled, remembered sticky
-}
-
-type sticky struct {
-	list    string
-	timeout time.Duration
-}
-
-// ending is where one branch leaves a base chain for good.
-type ending struct {
-	packet
-	// verdict is Forward for a DNAT, and Pass for an accept.
-	verdict service.Verdicts
-	takenBy string
-	balance *ruleset.Balance
-}
-
-// walker follows one frontend's traffic from one source. Where a rule acts at
-// random it follows both branches.
+// walker follows one frontend's traffic from one client. Where a rule acts at random it follows every branch.
 type walker struct {
 	*Tracer
+	to     service.Frontend
 	origin service.Origin
-	// until is the last source address, from the packet's upwards, for which every test so far gives the same answer.
-	until netip.Addr
-	// podsDiffer is set when a test was met that can tell pods from outside by more than their address.
-	podsDiffer bool
+	// exact is set when the client has the very address that the packet holds. Otherwise that address
+	// stands for all those that pass the same tests, and tests lists the ranges that it was tested against.
+	exact bool
+	tests []sourceRange
+	// alone leaves out other programs' NAT, and probing is set for a probe of a healthCheckNodePort.
+	alone, probing bool
+	// toNode is as in [Connection].
+	toNode bool
+	// record is nil unless the steps are wanted.
+	record *recorder
+
+	// dispatched and interferer are as in [service.Outcome].
 	dispatched bool
-	obstacle   string
+	interferer *ruleset.RuleRef
+	// enteredOwn is set once the current stage has led into a chain of kube-proxy's.
+	enteredOwn bool
+	obstacle   *service.Obstacle
 	steps      int
 	deps       []dep
-	endings    []ending
-	key        []byte
+	branches   []branch
+	// questions is what the trace has asked about the frontend's address. models is nil between updates.
+	questions []question
+	models    map[service.Frontend][]model
+
+	// These only save allocations and hashing.
+	key       []byte
+	arrivals  []arrival
+	endpoints []netip.AddrPort
+	shapeKeys shapeKeys
+	seen      [256]dep
 }
 
-// frame is the chain being run.
-type frame struct {
-	table *ruleset.Table
-	chain *ruleset.Chain
-	// own is set in the traced backend's chains, and nat below a destination NAT chain.
-	own, nat bool
-	depth    int
+// ref returns the current rule, and has the trace repeated if that moves.
+func (w *walker) ref(f *frame) *ruleset.RuleRef {
+	w.depend(placeDep(f.table.ID, f.chain.Name))
+	ref := f.chain.Ref(f.table.ID, f.at)
+	return &ref
 }
 
-func (w *walker) stop(f frame, rule *ruleset.Rule, what string) {
-	if w.obstacle != "" {
+// giveUp notes that the current rule can't be judged.
+func (w *walker) giveUp(f *frame, what string) {
+	if w.obstacle != nil {
 		return
 	}
-	w.obstacle = fmt.Sprintf("%s in chain %s of table %s", what, f.chain.Name, f.table.ID.Name)
-	for i := range f.chain.Rules {
-		if &f.chain.Rules[i] == rule {
-			w.obstacle = fmt.Sprintf("%s in rule %d of chain %s, table %s", what, i+1, f.chain.Name, f.table.ID.Name)
-		}
-	}
-	if rule != nil && rule.Comment() != "" {
-		w.obstacle += fmt.Sprintf(" (comment %q)", rule.Comment())
+	w.obstacle = &service.Obstacle{What: what, Rule: *w.ref(f)}
+	if f.at > 0 {
+		w.obstacle.Comment = f.chain.Rules[f.at-1].Comment()
 	}
 }
 
 // run takes a packet through a chain. It reports whether some branch comes
-// back, and the packet on that branch; the others are added to w.endings.
-func (w *walker) run(f frame, p packet) (_ packet, returns bool) {
+// back, and leaves that one in p. The others are added to w.branches.
+func (w *walker) run(f *frame, p *packet) (returns bool) {
 	if f.depth > maxDepth {
-		w.stop(f, nil, "a loop of jumps")
+		w.giveUp(f, "a loop of jumps")
 		w.steps = maxSteps
 	}
-	var returned packet
-	for rule := range w.candidates(f, p) {
+	var taken, returned packet
+	back, branches := 0.0, len(w.branches)
+	for rules := w.candidates(f, p); rules.next(f); {
 		if w.steps++; w.steps > maxSteps {
-			w.stop(f, nil, "too many rules to follow")
-			return p, false
+			f.at = 0
+			w.giveUp(f, "too many rules to follow")
+			return false
 		}
-		taken := p
-		match := w.matches(f, rule, &taken)
-		if match == no {
+		rule := &f.chain.Rules[f.at-1]
+		m := w.matches(f, rule, p)
+		if m.share == 0 {
 			continue
 		}
-		next := w.act(f, rule, rule.Action, taken)
-		if next.returns {
-			returned, returns = next.packet, true
+		taken = *p
+		taken.share *= m.share
+		w.apply(f, rule, m, &taken)
+		next := w.act(f, rule.Action, &taken)
+		if next.returns && !m.recalls {
+			returned, returns, back = taken, true, back+next.back
 		}
-		if match == yes {
-			if !next.continues {
-				return returned, returns
+		switch {
+		case m.recalls: // old clients are no share of the new ones
+		case m.share < 1:
+			p.share = p.share*(1-m.share) + next.on
+		case next.continues:
+			taken.share, taken.specific = next.on, p.specific
+			*p = taken
+		default:
+			if returns {
+				*p, p.share = returned, back
 			}
-			p.mark, p.remembered = next.mark, next.remembered
+			return returns
 		}
 	}
-	return p, true
+	if f.at = 0; w.record != nil && f.own && f.job == translates && len(w.branches) == branches &&
+		(f.role == dataplane.PerService || f.chain.Name == w.backend.DispatchChain()) {
+		w.note(f, p, Step{})
+	}
+	p.share += back
+	return true
 }
 
-// sequel is what follows an action: some branch may go on with the next rule,
-// and some may return from the chain.
+// sequel is what follows an action. Some branch may go on with the next rule,
+// and some may return from the chain; on and back are their shares.
 type sequel struct {
-	packet
 	continues, returns bool
+	on, back           float64
 }
 
-func (s *sequel) join(t sequel) {
-	if !s.continues && (t.continues || t.returns) {
-		s.packet = t.packet
-	}
-	s.continues, s.returns = s.continues || t.continues, s.returns || t.returns
-}
+func goesOn(p *packet) sequel { return sequel{continues: true, on: p.share} }
 
-func (w *walker) end(f frame, p packet, verdict service.Verdicts) sequel {
-	e := ending{packet: p, verdict: verdict}
-	if f.nat && verdict != service.Pass {
-		// Whatever stops a packet on the NAT path is no catch-all.
-		if e.specific = f.own; !f.own {
-			e.takenBy = fmt.Sprintf("chain %s of table %s", f.chain.Name, f.table.ID.Name)
+// end takes a branch out of its base chain.
+func (w *walker) end(f *frame, p *packet, verdict service.Verdicts) sequel {
+	w.branches = append(w.branches, branch{packet: *p, verdict: verdict})
+	b := &w.branches[len(w.branches)-1]
+	switch {
+	case verdict == service.Pass:
+	case f.job == translates: // whatever stops a packet on this path is no catch-all
+		if b.specific = f.own; !f.own {
+			b.taker = w.ref(f)
 		}
+	case p.translated != untranslated || w.probing:
+		b.stoppedBy = w.ref(f)
+	case w.backend == dataplane.BackendIPVS && w.hasVirtualServer():
+		b.stoppedBy, b.specific, w.dispatched = w.ref(f), true, true
 	}
-	w.endings = append(w.endings, e)
 	return sequel{}
 }
 
-func (w *walker) act(f frame, rule *ruleset.Rule, action ruleset.Action, p packet) sequel {
+// act carries out an action, and leaves in p the packet of a branch that continues or returns.
+func (w *walker) act(f *frame, action ruleset.Action, p *packet) sequel {
 	switch a := action.(type) {
 	case ruleset.Verdict:
 		return w.verdict(f, a, p)
 	case ruleset.Jump:
-		p, back := w.call(f, string(a), p)
-		return sequel{packet: p, continues: back}
+		if !w.call(f, string(a), p) {
+			return sequel{}
+		}
 	case ruleset.Goto:
-		p, back := w.call(f, string(a), p)
-		return sequel{packet: p, returns: back}
+		if !w.call(f, string(a), p) {
+			return sequel{}
+		}
+		return sequel{returns: true, back: p.share}
 	case ruleset.DNAT:
-		if f.nat {
-			return w.end(f, w.translate(p, netip.AddrPort(a)), service.Forward)
+		if f.job == translates {
+			return w.translate(f, *p, netip.AddrPort(a), 1)
+		}
+	case ruleset.DNATRange:
+		if f.job == translates {
+			return w.spread(f, a, p)
 		}
 	case *ruleset.Balance:
 		return w.balance(f, a, p)
 	case *ruleset.Dispatch:
-		if e := w.lookup(f, a.Lookup, p); e != nil {
-			if f.own && slices.Contains(a.Fields, ruleset.FieldPort) && !p.translated {
-				p.specific, w.dispatched = true, true
-			}
-			return w.act(f, rule, e.Action, p)
-		}
+		return w.dispatch(f, a, p)
 	case *ruleset.Pick:
-		return w.pick(f, rule, a, p)
+		return w.pick(f, a, p)
 	case ruleset.Opaque:
 		if f.own {
-			w.stop(f, rule, a.What)
+			w.giveUp(f, a.What)
 		}
 	}
-	return sequel{packet: p, continues: true}
+	return goesOn(p)
 }
 
-func (w *walker) verdict(f frame, v ruleset.Verdict, p packet) sequel {
-	switch v {
-	case ruleset.Accept:
+func (w *walker) verdict(f *frame, v ruleset.Verdict, p *packet) sequel {
+	if v == ruleset.Accept || v == ruleset.Return && f.depth == 0 {
+		w.noteBypass(f)
+	}
+	switch {
+	case v == ruleset.Accept:
 		return w.end(f, p, service.Pass)
-	case ruleset.Drop:
+	case v == ruleset.Return:
+		return sequel{returns: true, back: p.share}
+	case v == ruleset.Masquerade && f.job == masquerades:
+		if p.masquerade = otherProgram; f.own {
+			p.masquerade = kubeProxy
+		}
+		return w.end(f, p, service.Pass)
+	case f.job == masquerades && !f.own: // a drop there is another program's filter rule
+	case v == ruleset.Drop:
 		return w.end(f, p, service.Drop)
-	case ruleset.Reject:
-		return w.end(f, p, service.Reject)
-	case ruleset.Return:
-		return sequel{packet: p, returns: true}
-	default:
-		return sequel{packet: p, continues: true}
-	}
-}
-
-func (w *walker) translate(p packet, to netip.AddrPort) packet {
-	p.Dst, p.translated = to.Addr(), true
-	if !p.Dst.IsValid() {
-		p.Dst = w.site.NodeAddr
-	}
-	if to.Port() != 0 {
-		p.Port = to.Port()
-	}
-	return p
-}
-
-func (w *walker) balance(f frame, b *ruleset.Balance, p packet) sequel {
-	if len(b.Servers) == 0 {
+	case v == ruleset.Reject:
 		return w.end(f, p, service.Reject)
 	}
-	for _, server := range b.Servers {
-		w.end(f, w.translate(p, server), service.Forward)
-		w.endings[len(w.endings)-1].balance = b
-	}
-	return sequel{}
+	return goesOn(p)
 }
 
-func (w *walker) pick(f frame, rule *ruleset.Rule, a *ruleset.Pick, p packet) sequel {
-	var next sequel
-	covered := uint32(0)
-	if set := w.wholeSet(f, a.Set); set != nil {
-		for e := range set.Elements() {
-			if n, ok := e.Number(); ok && n-a.Offset < a.Modulus {
-				covered++
-				next.join(w.act(f, rule, e.Action, p))
-			}
+// noteBypass notes another program's rule that ends a NAT chain ahead of the jump to kube-proxy's.
+func (w *walker) noteBypass(f *frame) {
+	if f.own || w.enteredOwn || w.interferer != nil || !w.ownership.Uses(f.table.ID) {
+		return
+	}
+	// Without that jump a restart would help, since kube-proxy puts a missing one first.
+	for _, s := range w.entries[f.hook] {
+		if s.table == f.table.ID && s.job == f.job && w.jumpsTo(&s.frame, func(c callee) bool { return c.own }) {
+			w.interferer = w.ref(f)
 		}
 	}
-	if covered < a.Modulus {
-		next.join(sequel{packet: p, continues: true})
+}
+
+// jumpsTo reports whether a chain has a jump to one that passes a test.
+func (w *walker) jumpsTo(f *frame, test func(callee) bool) bool {
+	w.depend(orderDep(f.table.ID, f.chain.Name))
+	return slices.ContainsFunc(w.indexOf(f.table.ID, f.chain, forProxy).targets, func(name string) bool {
+		return test(w.callee(f.table, name))
+	})
+}
+
+func (w *walker) dispatch(f *frame, a *ruleset.Dispatch, p *packet) sequel {
+	e, judged := w.find(f, a.Lookup, p)
+	if !judged && f.own {
+		w.giveUp(f, "a lookup in a map")
+	}
+	if e == nil {
+		return goesOn(p)
+	}
+	if f.own && slices.Contains(a.Fields, ruleset.FieldPort) && p.translated == untranslated {
+		p.specific, w.dispatched = true, true
+	}
+	w.note(f, p, Step{Action: e.Action, Lookup: a.Lookup, Element: e})
+	return w.act(f, e.Action, p)
+}
+
+func (w *walker) pick(f *frame, a *ruleset.Pick, p *packet) (next sequel) {
+	before, taken, left := *p, *p, a.Modulus
+	if set := w.wholeSet(f, a.Set); set != nil {
+		for e, numbers := range a.Choices(set) {
+			left -= numbers
+			taken = before
+			taken.share *= float64(numbers) / float64(a.Modulus)
+			w.note(f, &taken, Step{Action: e.Action, Lookup: ruleset.Lookup{Set: a.Set}, Element: e})
+			s := w.act(f, e.Action, &taken)
+			if !next.continues && (s.continues || s.returns) {
+				*p = taken
+			}
+			next = sequel{next.continues || s.continues, next.returns || s.returns, next.on + s.on, next.back + s.back}
+		}
+	}
+	if left > 0 || a.Modulus == 0 {
+		*p = before
+		next.continues, next.on = true, next.on+before.share*float64(left)/float64(max(a.Modulus, 1))
 	}
 	return next
-}
-
-// enter returns the frame for a chain, unless that is absent or no business of this trace.
-func (w *walker) enter(from frame, name string) (frame, bool) {
-	role := from.table.ID.Role(name)
-	own := role != ruleset.Foreign
-	// Another backend's chains have a trace of their own, and off the NAT path other programs' chains are policy.
-	if own && from.table.ID.Backend() != w.backend || !own && !from.nat {
-		return frame{}, false
-	}
-	w.depend(nameDep(from.table.ID, name))
-	chain := from.table.Chains.Get(name)
-	return frame{table: from.table, chain: chain, own: own, nat: from.nat, depth: from.depth + 1}, chain != nil
-}
-
-func (w *walker) call(from frame, name string, p packet) (packet, bool) {
-	f, ok := w.enter(from, name)
-	if !ok {
-		return p, true
-	}
-	return w.run(f, p)
-}
-
-// wholeSet returns a set, and makes the trace depend on all of it.
-func (w *walker) wholeSet(f frame, ref ruleset.SetRef) *ruleset.Set {
-	if ref.Inline != nil {
-		return ref.Inline
-	}
-	w.depend(setDep(f.table.ID, ref.Name))
-	return f.table.Sets.Get(ref.Name)
-}
-
-func (w *walker) lookup(f frame, l ruleset.Lookup, p packet) *ruleset.Element {
-	w.key = p.Append(w.key[:0], l.Fields)
-	set := l.Set.Inline
-	if set == nil {
-		set = f.table.Sets.Get(l.Set.Name)
-	}
-	bySource := slices.Contains(l.Fields, ruleset.FieldSrc)
-	if set == nil || set.Interval || bySource {
-		w.wholeSet(f, l.Set)
-	} else if l.Set.Inline == nil {
-		w.depend(elementDep(string(w.key)))
-	}
-	if set == nil {
-		return nil
-	}
-	if bySource && f.own && w.origin != service.FromNode {
-		for e := range set.Elements() {
-			from := ruleset.ParseKey(l.Fields, e.Key).Src
-			if w.edge(p, from); e.Through != "" {
-				from = ruleset.ParseKey(l.Fields, e.Through).Src
-			}
-			w.edge(p, from.Next())
-		}
-	}
-	return set.Find(l.Fields, w.key)
-}
-
-// edge notes that sources from an address on may be treated differently.
-func (w *walker) edge(p packet, from netip.Addr) {
-	if from.BitLen() == p.Src.BitLen() && p.Src.Less(from) && from.Prev().Less(w.until) {
-		w.until = from.Prev()
-	}
-}
-
-func (w *walker) depend(d dep) {
-	// Runs of one dependency are common, and the rest is removed at the end.
-	if n := len(w.deps); n == 0 || w.deps[n-1] != d {
-		w.deps = append(w.deps, d)
-	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfnl"
+	"proxyhealth_exporter/internal/kernel/nlsock"
 	"proxyhealth_exporter/internal/source"
 )
 
@@ -42,8 +43,12 @@ func Read(ctx context.Context, judge Judge) (inet.PerFamily[Counts], error) {
 	defer conn.Close()
 
 	// One dump for both families: the kernel walks the whole table for each.
-	t := tally{judge: judge}
-	err = conn.Dump(nfnl.Request{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: msgGet, Family: unix.AF_UNSPEC}, t.add)
+	request := nfnl.Request{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: msgGet, Family: unix.AF_UNSPEC}
+	var t tally
+	err = nlsock.Retry(func() error {
+		t = tally{judge: judge}
+		return conn.Dump(request, t.add)
+	})
 	if errors.Is(err, unix.EINVAL) {
 		err = source.ErrAbsent
 	}

@@ -2,6 +2,7 @@ package conntrack
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -16,6 +17,7 @@ import (
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/poll"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -41,13 +43,13 @@ func TestPoll(t *testing.T) {
 			return dst == replySrc
 		}
 	}, slog.New(slog.DiscardHandler))
-	poll := func(ctx context.Context) Reading {
-		_ = n.Do(func() error { p.poll(ctx); return nil })
+	pass := func(ctx context.Context) Reading {
+		_ = n.Do(func() error { p.loop.Once(ctx); return nil })
 		return p.Reading()
 	}
 
 	want := inet.PerFamily[Counts]{{TCP: 2, UDP: 1, ICMP: 1, Other: 1}, {UDP: 2, ICMP: 1, StaleUDP: 1}}
-	if r := poll(t.Context()); !r.Status.Up() || r.Families != want {
+	if r := pass(t.Context()); !r.Status.Up() || r.Families != want {
 		t.Errorf("got %+v, want %+v", r, want)
 	}
 	slices.Sort(judged)
@@ -56,42 +58,39 @@ func TestPoll(t *testing.T) {
 	}
 
 	p.flows, want[inet.IPv6].StaleUDP = nil, 0
-	if r := poll(t.Context()); r.Families != want {
+	if r := pass(t.Context()); r.Families != want {
 		t.Errorf("with no judge: got %+v, want %+v", r, want)
 	}
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	if r := poll(ctx); !r.Status.Up() {
+	if r := pass(ctx); !r.Status.Up() {
 		t.Errorf("shutting down counted as a failure: %v", r.Status.Err)
 	}
 }
 
-func TestInterval(t *testing.T) {
-	for cost, want := range map[time.Duration]time.Duration{
-		time.Millisecond: 5 * time.Second, 60 * time.Millisecond: time.Minute, time.Minute: 30 * time.Minute,
-	} {
-		if got := interval(cost); got != want {
-			t.Errorf("interval(%v) = %v, want %v", cost, got, want)
+func TestRestFollowsCost(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		for cost, want := range map[time.Duration]time.Duration{
+			time.Millisecond: 15 * time.Second, 60 * time.Millisecond: time.Minute, time.Minute: 30 * time.Minute,
+		} {
+			if got := New(nil, nil).rest(poll.Round{CPU: cost}); got != want {
+				t.Errorf("a pass of %v is followed by a rest of %v, want %v", cost, got, want)
+			}
 		}
-	}
+	})
 }
 
 func TestFirstJudgeEndsTheRest(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		start := time.Now()
-		p := New(func() Judge {
-			if time.Since(start) < 12*time.Second {
-				return nil
-			}
-			return func(_, _ netip.AddrPort) bool { return false }
-		}, nil)
-		for _, want := range []time.Duration{15 * time.Second, 15*time.Second + time.Minute} {
-			if p.rest(t.Context(), time.Minute); time.Since(start) != want {
-				t.Errorf("rested until %v, want %v", time.Since(start), want)
-			}
-			p.judged = true
-		}
-	})
+	var judge Judge
+	p := New(func() Judge { return judge }, nil)
+	costly := poll.Round{CPU: time.Second}
+	if rest, r := p.rest(costly), p.loop.Once(t.Context()); rest > judgeInterval || !errors.Is(r.Err, poll.ErrSkipped) {
+		t.Errorf("without a judge: a rest of %v, and then %v", rest, r.Err)
+	}
+	judge = func(_, _ netip.AddrPort) bool { return false }
+	if r, rest := p.loop.Once(t.Context()), p.rest(costly); r.Err != nil || rest < 10*time.Minute {
+		t.Errorf("with a judge: %v, and then a rest of %v", r.Err, rest)
+	}
 }
 
 // entry encodes an IPv4 flow as the kernel does.

@@ -2,17 +2,24 @@ package conntrack
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"time"
 
 	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/poll"
 	"proxyhealth_exporter/internal/source"
 )
 
 const (
-	minInterval    = 5 * time.Second
+	// A pass visits every bucket, so even an empty table costs milliseconds. Few scrapes come more often than this.
+	minInterval    = 15 * time.Second
 	maxInterval    = 30 * time.Minute
 	absentInterval = time.Minute
+	// judgeInterval is how often to look for the first Judge.
+	judgeInterval = 5 * time.Second
+	// deadline is far above the slowest pass seen, of a million entries.
+	deadline = 2 * time.Minute
 	// restFactor holds the passes to a thousandth of a core.
 	restFactor = 1000
 )
@@ -25,67 +32,58 @@ type Reading struct {
 
 // Poller reads the table at an interval that stretches with what a pass costs.
 type Poller struct {
-	flows  func() Judge
-	logger *slog.Logger
+	loop  *poll.Loop[inet.PerFamily[Counts]]
+	flows func() Judge
+
+	// These belong to Run.
 	judged bool // whether any pass has had a Judge
-	latest source.Latest[Reading]
+	due    time.Time
 }
 
 // New returns a Poller that calls flows before each pass. Both flows and its result may be nil.
 func New(flows func() Judge, logger *slog.Logger) *Poller {
-	return &Poller{flows: flows, logger: logger}
+	p := &Poller{flows: flows}
+	p.loop = poll.New(poll.Options[inet.PerFamily[Counts]]{
+		Read: p.read, Deadline: deadline, Rest: p.rest, Logger: logger, Name: "conntrack",
+	})
+	return p
 }
 
 // Reading returns the latest pass.
-func (p *Poller) Reading() Reading { return p.latest.Load() }
+func (p *Poller) Reading() Reading {
+	latest := p.loop.Latest()
+	if !latest.Status.Up() {
+		return Reading{Status: latest.Status}
+	}
+	return Reading{Status: latest.Status, Families: latest.Value}
+}
 
 // Run polls until ctx ends.
-func (p *Poller) Run(ctx context.Context) {
-	for p.rest(ctx, p.poll(ctx)) {
-	}
-}
+func (p *Poller) Run(ctx context.Context) { p.loop.Run(ctx) }
 
-// rest waits for d, and reports whether ctx is still live. It ends early for the
-// first Judge, or a large table's stale flows would go unseen for minutes after start-up.
-func (p *Poller) rest(ctx context.Context, d time.Duration) bool {
-	for ; !p.judged && p.flows != nil && d > minInterval; d -= minInterval {
-		if live := source.Sleep(ctx, minInterval); !live || p.flows() != nil {
-			return live
-		}
-	}
-	return source.Sleep(ctx, d)
-}
-
-// poll makes one pass and returns the time to the next.
-func (p *Poller) poll(ctx context.Context) time.Duration {
+// read comes early for the first Judge, or a large table's stale flows would go unseen for minutes after start-up.
+func (p *Poller) read(ctx context.Context, last inet.PerFamily[Counts]) (inet.PerFamily[Counts], error) {
 	var judge Judge
 	if p.flows != nil {
 		judge = p.flows()
-		p.judged = p.judged || judge != nil
 	}
-	var (
-		counts inet.PerFamily[Counts]
-		err    error
-	)
-	start := time.Now()
-	cost := source.CPUTime(func() { counts, err = Read(ctx, judge) })
-	if ctx.Err() != nil {
-		return 0
+	if judge == nil && time.Now().Before(p.due) {
+		return last, poll.ErrSkipped
 	}
-	before := p.latest.Load().Status
-	status := before.Record(start, err)
-	p.latest.Store(Reading{Status: status, Families: counts})
-	switch {
-	case status.Absent():
-		return absentInterval
-	case err != nil && (before.Err == nil || before.Absent()):
-		p.logger.Warn("Can't read conntrack", "err", status.Err)
-	case err == nil && before.Err != nil:
-		p.logger.Info("Conntrack is readable again")
-	}
-	return interval(cost)
+	p.judged = p.judged || judge != nil
+	return Read(ctx, judge)
 }
 
-func interval(cost time.Duration) time.Duration {
-	return min(max(cost*restFactor, minInterval), maxInterval)
+func (p *Poller) rest(r poll.Round) time.Duration {
+	switch {
+	case errors.Is(r.Err, poll.ErrSkipped):
+	case errors.Is(r.Err, source.ErrAbsent):
+		p.due = time.Now().Add(absentInterval)
+	default:
+		p.due = time.Now().Add(poll.ByCost(r.CPU, restFactor, minInterval, maxInterval))
+	}
+	if p.flows != nil && !p.judged {
+		return min(time.Until(p.due), judgeInterval)
+	}
+	return time.Until(p.due)
 }

@@ -1,109 +1,172 @@
 // Package host reads the node's addresses, routes and forwarding settings.
+//
+// It doesn't interpret routes. Their prefixes only cut the address space into
+// pieces that are each routed alike, and the kernel is asked about one address of
+// each piece, so policy routing counts. Nothing is read again until rtnetlink
+// sends an event, and then only the pieces under a changed route are asked about.
+//
+// The messages are decoded here because the libraries either can't ask for the route of an
+// arriving packet, or list each network card's virtual functions while they hold the kernel's rtnl lock.
 package host
 
 import (
-	"encoding/binary"
+	"context"
 	"errors"
 	"fmt"
-	"net"
-	"net/netip"
-	"os"
-	"slices"
-	"strings"
+	"reflect"
+	"time"
 
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/kernel/nfnl"
+	"proxyhealth_exporter/internal/kernel/nlsock"
+	"proxyhealth_exporter/internal/network"
+	"proxyhealth_exporter/internal/poll"
+	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/source"
 )
 
-// IPVSDevice is where kube-proxy's IPVS mode binds Service addresses.
-const IPVSDevice = "kube-ipvs0"
+const (
+	deadline = 20 * time.Second
+	// restFactor holds the reads to 0.5% of a core while routes keep changing.
+	restFactor = 200
+	// eventQueue is small because one event, or the loss of one, says all that is needed.
+	eventQueue = 4 << 10
+)
 
-// interfaceIndex returns 0 for an interface that doesn't exist. Unlike package
-// net it does not list every interface, and a node has one for each pod.
-func interfaceIndex(name string) uint32 {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return 0
-	}
-	defer func() { _ = unix.Close(fd) }()
-	req, err := unix.NewIfreq(name)
-	// Asking for an unknown name would make the kernel run modprobe.
-	if err != nil || !HasInterface(name) || unix.IoctlIfreq(fd, unix.SIOCGIFINDEX, req) != nil {
-		return 0
-	}
-	return req.Uint32()
+// Poller keeps a [network.Host] current.
+type Poller struct {
+	loop *poll.Loop[*network.Host]
+	node func() *service.Node
+	wake source.Bell
+
+	// These belong to Run.
+	events *nlsock.Conn
+	// current is set while no event has come since the last whole read.
+	current bool
+	// lastNode and bridging are the inputs of that read that send no events.
+	lastNode *service.Node
+	bridging inet.PerFamily[bridgeNetfilter]
+	answers  inet.PerFamily[answers]
 }
 
-// HasInterface reports whether a network interface exists.
-func HasInterface(name string) bool {
-	_, err := os.Stat("/proc/sys/net/ipv4/conf/" + name)
-	return err == nil
-}
-
-// Addresses returns, sorted, the node's own addresses and those bound to
-// [IPVSDevice]. Loopback and link-local addresses are left out.
-func Addresses() (own, bound []netip.Addr, err error) {
-	conn, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{MessageBufferSize: 32 << 10})
-	if err != nil {
-		return nil, nil, fmt.Errorf("list addresses: %w", err)
-	}
-	defer func() { _ = conn.Close() }()
-	messages, err := conn.Execute(netlink.Message{
-		Header: netlink.Header{Type: unix.RTM_GETADDR, Flags: netlink.Request | netlink.Dump},
-		Data:   make([]byte, unix.SizeofIfAddrmsg),
+// New returns a Poller that looks for changes at each beat, and rests for at most maxRest after a costly read.
+// node gives the Node, or nil while that is unknown. notify must not block, and is called when the result changes.
+func New(beat, maxRest time.Duration, node func() *service.Node, notify func()) *Poller {
+	p := &Poller{node: node, wake: source.NewBell()}
+	p.loop = poll.New(poll.Options[*network.Host]{
+		Read: p.read, Deadline: deadline, Notify: notify, Wake: p.wake,
+		Changed: func(before, after *network.Host) bool { return before != after },
+		Rest: func(r poll.Round) time.Duration {
+			return poll.ByCost(r.CPU, restFactor, source.NextBeat(beat), maxRest)
+		},
 	})
+	return p
+}
+
+// Latest returns the latest read. Its Value is nil until one has worked.
+func (p *Poller) Latest() poll.Result[*network.Host] { return p.loop.Latest() }
+
+// NodeChanged has the next read made at once. Every trace depends on the Node's pod ranges,
+// so a read that came only after the first comparison would have that made twice.
+func (p *Poller) NodeChanged() { p.wake.Ring() }
+
+// Run polls until ctx ends.
+func (p *Poller) Run(ctx context.Context) {
+	defer p.hangUp()
+	p.loop.Run(ctx)
+}
+
+func (p *Poller) hangUp() {
+	if p.events != nil {
+		p.events.Close()
+	}
+	p.events, p.current = nil, false
+}
+
+func (p *Poller) read(ctx context.Context, last *network.Host) (*network.Host, error) {
+	changed, err := p.drain(ctx)
 	if err != nil {
-		return nil, nil, fmt.Errorf("list addresses: %w", err)
+		p.hangUp()
+		return nil, fmt.Errorf("follow changes to routes: %w", err)
 	}
-	device := interfaceIndex(IPVSDevice)
-	for _, m := range messages {
-		if len(m.Data) < unix.SizeofIfAddrmsg {
-			continue
-		}
-		attrs := nfnl.Attrs(m.Data[unix.SizeofIfAddrmsg:])
-		raw := attrs.Find(unix.IFA_LOCAL)
-		if raw == nil {
-			raw = attrs.Find(unix.IFA_ADDRESS)
-		}
-		switch addr, _ := netip.AddrFromSlice(raw); {
-		case !addr.IsValid():
-		case binary.NativeEndian.Uint32(m.Data[4:]) == device:
-			bound = append(bound, addr)
-		case addr.IsGlobalUnicast():
-			own = append(own, addr)
-		}
+	node, bridging := p.node(), readBridgeNetfilter()
+	if p.current && !changed && bridging == p.bridging && reflect.DeepEqual(node, p.lastNode) {
+		return last, nil
 	}
-	slices.SortFunc(own, netip.Addr.Compare)
-	slices.SortFunc(bound, netip.Addr.Compare)
-	return slices.Compact(own), bound, nil
+	p.lastNode, p.bridging = node, bridging
+	h, err := p.readAll(ctx, last)
+	p.current = err == nil
+	if errors.Is(err, nlsock.ErrInterrupted) && last != nil {
+		return nil, poll.ErrSkipped // as while kube-proxy binds thousands of addresses
+	}
+	return h, err
 }
 
-// Unroutable reports whether the node has no route to an address. Connecting a
-// UDP socket looks the route up and sends nothing.
-func Unroutable(addr netip.Addr) bool {
-	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr, 9)))
-	if err == nil {
-		_ = conn.Close()
+// drain reports whether an event has come. It subscribes before the first read, so that no change falls between.
+func (p *Poller) drain(ctx context.Context) (changed bool, err error) {
+	if p.events != nil {
+		return p.events.Drain()
 	}
-	return errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EHOSTUNREACH) ||
-		errors.Is(err, unix.EADDRNOTAVAIL) || errors.Is(err, unix.EAFNOSUPPORT)
+	if p.events, err = nlsock.Dial(context.WithoutCancel(ctx), unix.NETLINK_ROUTE); err != nil {
+		return false, err
+	}
+	for _, group := range []uint32{
+		unix.RTNLGRP_LINK,
+		unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV4_NETCONF,
+		unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_RULE, unix.RTNLGRP_IPV6_NETCONF,
+	} {
+		if err := p.events.Subscribe(group, eventQueue); err != nil {
+			return false, err
+		}
+	}
+	_ = p.events.Subscribe(unix.RTNLGRP_NEXTHOP, eventQueue) // Linux has it from 5.3
+	return true, nil
 }
 
-// ForwardingOff reports whether forwarding is known to be off for a family.
-func ForwardingOff(f inet.Family) bool {
-	path := "/proc/sys/net/ipv4/ip_forward"
-	if f == inet.IPv6 {
-		path = "/proc/sys/net/ipv6/conf/all/forwarding"
+// readAll keeps every pointer of last whose value is unchanged.
+func (p *Poller) readAll(ctx context.Context, last *network.Host) (*network.Host, error) {
+	conn, err := nlsock.Dial(ctx, unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, fmt.Errorf("open rtnetlink: %w", err)
 	}
-	text, err := os.ReadFile(path)
-	return err == nil && strings.TrimSpace(string(text)) == "0"
+	defer conn.Close()
+	links, err := listLinks(conn)
+	if err != nil {
+		return nil, err
+	}
+	var stacks inet.PerFamily[*network.Stack]
+	for _, f := range inet.Families() {
+		if stacks[f], err = p.readStack(ctx, conn, f, links); err != nil {
+			return nil, fmt.Errorf("%v: %w", f, err)
+		}
+		if reflect.DeepEqual(stacks[f], last.Of(f)) {
+			stacks[f] = last.Of(f)
+		}
+	}
+	h := &network.Host{IPv4: stacks[inet.IPv4], IPv6: stacks[inet.IPv6], Replacement: links.replacement()}
+	if last != nil && *h == *last {
+		return last, nil
+	}
+	return h, nil
 }
 
-// Disabled reports whether the kernel was built or booted without a family.
-func Disabled(f inet.Family) bool {
-	_, err := os.Stat("/proc/net/if_inet6")
-	return f == inet.IPv6 && err != nil
+func (p *Poller) readStack(ctx context.Context, conn *nlsock.Conn, f inet.Family, l links) (*network.Stack, error) {
+	if disabled(f) {
+		return &network.Stack{Disabled: true}, nil
+	}
+	v := &view{conn: conn, family: f, links: l, bridging: p.bridging[f]}
+	if p.lastNode != nil {
+		v.node = *p.lastNode
+	}
+	if err := v.list(ctx); err != nil {
+		return nil, err
+	}
+	s := &network.Stack{NotForwarding: v.notForwarding(), GlobalForwardingOff: v.forwardingOff[netconfAll]}
+	s.Own, s.Bound = v.ownAndBound()
+	v.findEntrances(s)
+	var err error
+	p.answers[f], err = v.fillRoutes(s, p.answers[f])
+	s.Indexes = l.indexesIn(s)
+	return s, err
 }

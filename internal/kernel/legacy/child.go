@@ -73,7 +73,8 @@ func (l *lister) client(program string) (*iptables.IPTables, error) {
 		return nil, err
 	}
 	if major, minor, patch := c.GetIptablesVersion(); major*1_000_000+minor*1000+patch < 1_008_006 {
-		return nil, fmt.Errorf("version %d.%d.%d would take the host's xtables lock; install 1.8.6 or newer", major, minor, patch)
+		return nil, fmt.Errorf("version %d.%d.%d would take the host's xtables lock; install 1.8.6 or newer",
+			major, minor, patch)
 	}
 	l.clients[program] = c
 	return c, nil

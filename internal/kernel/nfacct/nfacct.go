@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/kernel/nfnl"
+	"proxyhealth_exporter/internal/kernel/nlsock"
 	"proxyhealth_exporter/internal/source"
 )
 
@@ -39,10 +40,13 @@ func Read() (map[string]Count, error) {
 	defer conn.Close()
 
 	counts := map[string]Count{}
-	err = conn.Dump(nfnl.Request{Subsystem: unix.NFNL_SUBSYS_ACCT, Type: msgGet}, func(m nfnl.Message) error {
-		name, count, err := decode(m.Attrs)
-		counts[name] = count
-		return err
+	err = nlsock.Retry(func() error {
+		clear(counts)
+		return conn.Dump(nfnl.Request{Subsystem: unix.NFNL_SUBSYS_ACCT, Type: msgGet}, func(m nfnl.Message) error {
+			name, count, err := decode(m.Attrs)
+			counts[name] = count
+			return err
+		})
 	})
 	if errors.Is(err, unix.EINVAL) {
 		err = source.ErrAbsent

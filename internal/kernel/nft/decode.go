@@ -2,13 +2,13 @@ package nft
 
 import (
 	"bytes"
-	"encoding/binary"
 	"fmt"
 
 	"github.com/cespare/xxhash/v2"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/ruleset"
@@ -111,7 +111,7 @@ type decoder struct {
 	// These carry over from rule to rule. decoded holds recent expressions by
 	// their bytes, since most are the same in every rule.
 	decoded map[string]expr.Any
-	pool    ruleset.Pool
+	pool    dataplane.Pool
 	room    []ruleset.Term
 	// mapped is set while a map's result waits for the NAT that consumes it.
 	mapped bool
@@ -158,15 +158,23 @@ func (d *decoder) expression(name []byte, data nfnl.Attrs) {
 	case "counter", "log", "notrack", "last", "objref", "flow_offload", "dup":
 	case "limit", "quota", "connlimit":
 		d.opaque("expression " + string(name))
-	case "rt", "socket", "osf", "xfrm", "hash", "exthdr", "tunnel", "byteorder", "inner":
+	case "rt", "socket", "osf", "xfrm", "hash", "exthdr", "tunnel", "inner":
 		// These load a register, and which one takes decoding to learn.
 		d.regs = registers{}
+	case "byteorder":
+		d.byteOrder(data)
 	case "reject":
 		d.act(ruleset.Reject)
 	case "masq":
-		d.act(ruleset.Accept)
+		d.act(ruleset.Masquerade)
 	case "immediate":
 		d.immediate(data)
+	case "cmp":
+		// Every endpoint has one of its own, on which the library would spend a tenth of a start's garbage.
+		d.compare(&expr.Cmp{
+			Op: expr.CmpOp(data.Find(unix.NFTA_CMP_OP).Uint()), Register: uint32(data.Find(unix.NFTA_CMP_SREG).Uint()),
+			Data: data.Find(unix.NFTA_CMP_DATA).Find(unix.NFTA_DATA_VALUE),
+		})
 	case "ct":
 		d.conntrack(data)
 	case "match":
@@ -192,8 +200,6 @@ func (d *decoder) library(name []byte, data nfnl.Attrs) {
 		ok = with(d, data, d.numgen)
 	case "bitwise":
 		ok = with(d, data, d.bitwise)
-	case "cmp":
-		ok = with(d, data, d.compare)
 	case "range":
 		ok = with(d, data, d.between)
 	case "lookup":
@@ -259,7 +265,8 @@ func (d *decoder) immediate(data nfnl.Attrs) {
 		return
 	}
 	constant := payload.Find(unix.NFTA_DATA_VALUE)
-	d.regs.store(uint32(data.Find(unix.NFTA_IMMEDIATE_DREG).Uint()), value{kind: kindConstant, size: len(constant), data: constant})
+	reg := uint32(data.Find(unix.NFTA_IMMEDIATE_DREG).Uint())
+	d.regs.store(reg, value{kind: kindConstant, size: len(constant), data: constant})
 }
 
 func verdict(v nfnl.Attrs) ruleset.Action {
@@ -293,13 +300,24 @@ func (d *decoder) conntrack(data nfnl.Attrs) {
 	}
 	switch reg := uint32(dest.Uint()); data.Find(unix.NFTA_CT_KEY).Uint() {
 	case unix.NFT_CT_STATE:
-		// Only a connection's first packet is traced.
-		d.regs.store(reg, value{kind: kindConstant, size: 4, data: binary.NativeEndian.AppendUint32(nil, expr.CtStateBitNEW)})
+		d.regs.store(reg, value{kind: kindState, size: 4})
 	case unix.NFT_CT_STATUS:
 		d.regs.store(reg, value{kind: kindStatus, size: 4})
 	default:
 		d.regs.store(reg, value{size: 16})
 	}
+}
+
+// byteOrder is read here because the library can't decode it. nft swaps a random number's bytes
+// to look it up among ranges.
+func (d *decoder) byteOrder(data nfnl.Attrs) {
+	v := d.regs.load(uint32(data.Find(unix.NFTA_BYTEORDER_SREG).Uint()))
+	if v.kind == kindRandom && data.Find(unix.NFTA_BYTEORDER_SIZE).Uint() == 4 {
+		v.kind = kindRandomSwapped
+	} else {
+		v = value{size: int(min(data.Find(unix.NFTA_BYTEORDER_LEN).Uint(), 64))}
+	}
+	d.regs.store(uint32(data.Find(unix.NFTA_BYTEORDER_DREG).Uint()), v)
 }
 
 func isZero(b []byte) bool { return len(bytes.TrimLeft(b, "\x00")) == 0 }

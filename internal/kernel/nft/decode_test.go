@@ -10,6 +10,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/iptsave"
 	"proxyhealth_exporter/internal/kernel/nfnl"
@@ -26,12 +27,22 @@ func TestNativeRules(t *testing.T) {
 		{"ip6", "meta l4proto tcp dnat to [fd00::1]:80", "ProtocolIs{TCP false}; DNAT [fd00::1]:80"},
 		{"inet", "ip6 daddr fd00::1 drop", "FamilyIs{IPv6 false}; AddrIn{fd00::1/128 0 false}; Verdict 2"},
 		{"inet", "dnat ip to 10.0.0.1", "FamilyIs{IPv4 false}; DNAT 10.0.0.1:0"},
-		{"ip", "ct state new drop", "Verdict 2"},
-		{"ip", "ct state invalid drop", "Never{}; Verdict 2"},
+		{"ip", "ct state new drop", "StateIn{true false false false false}; Verdict 2"},
+		{"ip", "ct state invalid drop", "StateIn{false false false false false}; Verdict 2"},
+		{"ip", "ct state established,related accept", "StateIn{false true false false false}; Verdict 1"},
+		{"ip", "ct status dnat accept", "StateIn{false false true false false}; Verdict 1"},
+		{"ip", "oif 7 accept", "OnInterface{ 7 false true false}; Verdict 1"},
+		{"ip", "iif != lo accept", "OnInterface{lo 0 false false true}; Verdict 1"},
+		{"ip", `oifname "eth0" accept`, "OnInterface{eth0 0 false true false}; Verdict 1"},
+		{"ip", "fib daddr type multicast accept", "Never{}; Verdict 1"},
+		{"ip", "meta mark set ct mark", "LoseMark{}; <nil> <nil>"},
+		{"ip", "dnat to 10.0.0.1-10.0.0.3", "DNATRange {10.0.0.1:0 10.0.0.3:0}"},
 		{"ip", "fib saddr type local meta mark set meta mark | 0x4000", "AddrLocal{1 false}; SetMark{4294950911 16384}; <nil> <nil>"},
-		{"ip", `iifname "veth*" accept`, "FromInterface{false}; Verdict 1"},
+		{"ip", `iifname "veth*" accept`, "OnInterface{veth 0 true false false}; Verdict 1"},
 		{"ip", "meta l4proto tcp dnat ip to numgen random mod 1 map { 0 : 10.0.0.1 . 80 }",
 			"ProtocolIs{TCP false}; Pick 1 false 0s [00000000 DNAT 10.0.0.1:80]"},
+		{"ip", "numgen random mod 9 vmap { 0-7 : drop }", "Pick 9 true 0s [00000000 Verdict 2 0000000821 <nil> <nil>]"},
+		{"ip", "ct state vmap { established : accept }", "Dispatch [4] false 0s [02000000 Verdict 1]"},
 		// What the library drops or chokes on must not read as a rule that always matches.
 		{"ip", "ct original ip daddr 10.0.0.1 drop", "Opaque{a comparison}; Verdict 2"},
 		{"ip", "ip daddr 10.0.0.1 rt classid 5 drop", "AddrIn{10.0.0.1/32 0 false}; Opaque{a comparison}; Verdict 2"},
@@ -56,6 +67,10 @@ const foreignNAT = `-A PREROUTING -p tcp -m multiport --dports 80,8000:9000 -j R
 -A PREROUTING -m iprange --dst-range %[1]s-%[2]s -j DNAT --to-destination %[2]s
 -A PREROUTING -i docker0 -m addrtype ! --dst-type LOCAL -j ACCEPT
 -A PREROUTING -m statistic --mode nth --every 2 --packet 0 -j LOG
+-A PREROUTING -p tcp -j DNAT --to-destination %[3]s
+-A PREROUTING -m physdev ! --physdev-is-in -m addrtype --dst-type MULTICAST -j CONNMARK --restore-mark
+-A POSTROUTING ! -o cali+ -m conntrack --ctstate ESTABLISHED,SNAT -j MASQUERADE
+-A POSTROUTING -m state --state NEW -j ACCEPT
 -A OUTPUT -m owner --uid-owner 7 -j RETURN
 COMMIT
 `
@@ -66,12 +81,12 @@ func loadCapture(t testing.TB, f inet.Family) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, object := range []string{ruleset.InvalidDropObject, ruleset.LocalhostObject} {
+	for _, object := range []string{dataplane.InvalidDropObject, dataplane.LocalhostObject} {
 		_, _ = try(t, "", "nfacct", "add", object) // it may exist
 	}
-	program, extra := "iptables-nft", fmt.Sprintf(foreignNAT, "10.0.0.1", "10.0.0.9")
+	program, extra := "iptables-nft", fmt.Sprintf(foreignNAT, "10.0.0.1", "10.0.0.9", "10.0.0.1-10.0.0.9:80-90")
 	if f == inet.IPv6 {
-		program, extra = "ip6tables-nft", fmt.Sprintf(foreignNAT, "fd00::1", "fd00::9")
+		program, extra = "ip6tables-nft", fmt.Sprintf(foreignNAT, "fd00::1", "fd00::9", "[fd00::1-fd00::9]:80-90")
 	}
 	must(t, string(text[:strings.LastIndex(string(text), "COMMIT")])+extra, program+"-restore")
 	return must(t, "", program+"-save")
@@ -127,7 +142,7 @@ func FuzzEvents(f *testing.F) {
 		}
 		return nil
 	}
-	elements := nfnl.Attrs{}.AppendString(attrTable, ruleset.ProxyTable).AppendString(unix.NFTA_SET_ELEM_LIST_SET, "firewall-ips")
+	elements := nfnl.Attrs{}.AppendString(attrTable, dataplane.ProxyTable).AppendString(unix.NFTA_SET_ELEM_LIST_SET, "firewall-ips")
 	for _, r := range []nfnl.Request{
 		request(unix.NFT_MSG_GETRULE, 0, nil), request(unix.NFT_MSG_GETCHAIN, 0, nil),
 		request(unix.NFT_MSG_GETSET, 0, nil), request(unix.NFT_MSG_GETSETELEM, unix.NFPROTO_IPV4, elements),

@@ -3,6 +3,7 @@ package nft
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/cow"
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/ruleset"
@@ -27,8 +29,11 @@ const (
 
 var errTooBusy = errors.New("the rules change faster than they can be read")
 
+// request accepts an interrupted dump. Any commit interrupts one, while settle learns from the events what it spoilt.
 func request(typ int, family uint8, attrs nfnl.Attrs) nfnl.Request {
-	return nfnl.Request{Subsystem: unix.NFNL_SUBSYS_NFTABLES, Type: uint8(typ), Family: family, Attrs: attrs}
+	return nfnl.Request{
+		Subsystem: unix.NFNL_SUBSYS_NFTABLES, Type: uint8(typ), Family: family, Attrs: attrs, FollowsEvents: true,
+	}
 }
 
 func (c *connection) kernelGeneration() (generation uint32, err error) {
@@ -93,7 +98,11 @@ func (c *connection) list() error {
 // listAll asks for one family at a time, since the kernel's work grows with the square of a list's length.
 func (c *connection) listAll(typ int) error {
 	for _, family := range []uint8{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6, unix.NFPROTO_INET} {
-		if err := c.queries.Dump(request(typ, family, nil), func(m nfnl.Message) error { return c.apply(m, false) }); err != nil {
+		err := c.queries.Dump(request(typ, family, nil), func(m nfnl.Message) error {
+			c.observe(m)
+			return c.apply(m, false)
+		})
+		if err != nil {
 			return err
 		}
 	}
@@ -132,7 +141,12 @@ func (c *connection) catchUp() (time.Time, error) {
 // read while its chain is, so each use takes the socket that the other leaves.
 type lane struct {
 	// short is for the many chains of single Services, and long for the few others.
-	short, long *nfnl.Conn
+	short, long dumper
+}
+
+// dumper answers requests for rules and elements: a socket, or a saved ruleset.
+type dumper interface {
+	Dump(nfnl.Request, func(nfnl.Message) error) error
 }
 
 // readRound reads the families side by side. Their tables share nothing.
@@ -146,7 +160,7 @@ func (c *connection) readRound() error {
 				if id.Family != f {
 					continue
 				}
-				if err := c.lanes[f].read(t, end); err != nil {
+				if err := c.lane(f).read(t, end); err != nil {
 					return err
 				}
 			}
@@ -185,7 +199,7 @@ func maybeShrink(m map[object]bool) map[object]bool {
 	return m
 }
 
-func dumpRules(conn *nfnl.Conn, id ruleset.TableID, chain string, fn func(ruleMessage)) error {
+func dumpRules(conn dumper, id ruleset.TableID, chain string, fn func(ruleMessage)) error {
 	filter := nfnl.Attrs{}.AppendString(unix.NFTA_RULE_TABLE, id.Name).AppendString(unix.NFTA_RULE_CHAIN, chain)
 	return conn.Dump(request(unix.NFT_MSG_GETRULE, protoOfTable(id), filter), func(m nfnl.Message) error {
 		fn(splitRule(m.Attrs))
@@ -198,10 +212,17 @@ func (l lane) readChain(t *table, name string) error {
 	if chain == nil {
 		return nil
 	}
-	d := t.draft(chain)
-	d.rules, d.handles, d.private = nil, nil, false
+	delete(t.drafts, name)
+	d := &t.reading
+	*d = draft{rules: d.rules[:0], handles: d.handles[:0], former: t.formerRules(chain), private: true}
+	defer func() {
+		if t.adopt(name, d); cap(d.rules) >= longChain {
+			*d = draft{}
+		}
+	}()
+	d.rules = slices.Grow(d.rules, len(d.former))
 	conn, setConn := l.long, l.short
-	if t.id.Role(name) == ruleset.PerService {
+	if dataplane.RoleOf(t.id, name) == dataplane.PerService {
 		conn, setConn = setConn, conn
 	}
 	var setErr error
@@ -209,9 +230,10 @@ func (l lane) readChain(t *table, name string) error {
 		if s := t.sets.Get(name); s != nil || !strings.HasPrefix(name, "__") || setErr != nil {
 			return s, false
 		}
-		s := &ruleset.Set{Interval: t.intervals[name]}
+		s := &ruleset.Set{Interval: t.intervals[name], List: make([]ruleset.Element, 0, 8)}
 		setErr = dumpElements(setConn, t.id, name, func(attrs nfnl.Attrs) {
 			for e := range decodeElements(attrs) {
+				e.Action = t.shareName(e.Action)
 				s.List = append(s.List, e)
 			}
 		})
@@ -223,7 +245,7 @@ func (l lane) readChain(t *table, name string) error {
 	return setErr
 }
 
-func dumpElements(conn *nfnl.Conn, id ruleset.TableID, set string, fn func(nfnl.Attrs)) error {
+func dumpElements(conn dumper, id ruleset.TableID, set string, fn func(nfnl.Attrs)) error {
 	filter := nfnl.Attrs{}.AppendString(unix.NFTA_SET_ELEM_LIST_TABLE, id.Name).AppendString(unix.NFTA_SET_ELEM_LIST_SET, set)
 	return conn.Dump(request(unix.NFT_MSG_GETSETELEM, protoOfTable(id), filter), func(m nfnl.Message) error {
 		fn(m.Attrs)

@@ -7,6 +7,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/ruleset"
 )
@@ -32,6 +33,7 @@ type state struct {
 	// previous holds what an earlier connection published, so that rules are shared with it.
 	previous []*ruleset.Table
 	tally    *tally
+	commits  *commitLog
 	// generation is that of the last whole commit, and midCommit is set when part of the next has come.
 	generation uint32
 	midCommit  bool
@@ -61,7 +63,9 @@ func (s *state) table(m nfnl.Message) *table {
 // event applies one notification.
 func (s *state) event(m nfnl.Message) error {
 	if m.Type == unix.NFT_MSG_NEWGEN {
-		return s.commit(uint32(m.Attrs.Find(unix.NFTA_GEN_ID).Uint()))
+		err := s.commit(uint32(m.Attrs.Find(unix.NFTA_GEN_ID).Uint()))
+		s.commits.finish(m.Attrs, s.tables)
+		return err
 	}
 	if m.Type == unix.NFT_MSG_NEWOBJ {
 		return nil // also sent outside any commit, when a quota runs out
@@ -70,6 +74,9 @@ func (s *state) event(m nfnl.Message) error {
 	switch m.Type {
 	case unix.NFT_MSG_DELTABLE, msgDestroyTable, unix.NFT_MSG_DELCHAIN, msgDestroyChain, unix.NFT_MSG_DELSET, msgDestroySet:
 		s.deletions++
+	}
+	if t := s.table(m); t != nil {
+		s.commits.note(t.id, m)
 	}
 	return s.apply(m, true)
 }
@@ -160,12 +167,13 @@ func (s *state) putTable(m nfnl.Message) {
 // ruleAdded applies the one case whose position an event gives beyond doubt: a
 // rule that follows all those known. An event names no neighbour for a rule that
 // is first or last, so any other insertion has the chain read again.
+// See nf_tables_rule_notify in https://github.com/torvalds/linux/blob/v6.1/net/netfilter/nf_tables_api.c.
 func (t *table) ruleAdded(m ruleMessage, appended bool) {
 	c := t.chains.GetBytes(m.chain)
 	if c == nil {
 		return
 	}
-	if t.id.Role(c.Name) != ruleset.Foreign {
+	if dataplane.RoleOf(t.id, c.Name) != dataplane.Foreign {
 		t.written++
 	}
 	if !t.exact(object{name: c.Name}) {
@@ -177,11 +185,14 @@ func (t *table) ruleAdded(m ruleMessage, appended bool) {
 	case m.position == d.handles[n-1]:
 	// With no older rule left, this is no replacement of the first, which is also flagged as appended.
 	case m.position == 0 && appended && n == d.added:
+	// Otherwise it is the last, unless the same commit deletes a rule.
+	case m.position == 0 && appended && !d.removed:
+		d.unlessRemoved = true
 	default:
 		t.unread[object{name: c.Name}] = true
 		return
 	}
-	t.appendRule(d, m, t.setFromEvents)
+	t.appendRule(d, m, nil)
 }
 
 func (t *table) setFromEvents(name string) (*ruleset.Set, bool) {
@@ -193,7 +204,10 @@ func (t *table) setFromEvents(name string) (*ruleset.Set, bool) {
 
 func (t *table) ruleDeleted(m ruleMessage) {
 	c := t.chains.GetBytes(m.chain)
-	if c != nil && t.exact(object{name: c.Name}) && !t.draft(c).remove(m.handle) {
+	if c == nil || !t.exact(object{name: c.Name}) {
+		return
+	}
+	if d := t.draft(c); !d.remove(m.handle) || d.unlessRemoved {
 		t.unread[object{name: c.Name}] = true
 	}
 }
@@ -202,6 +216,7 @@ func (t *table) elementEvent(attrs nfnl.Attrs, added bool) {
 	name := string(attrs.Find(unix.NFTA_SET_ELEM_LIST_SET).Text())
 	if s := t.anonymous[name]; s != nil && added {
 		for e := range decodeElements(attrs) {
+			e.Action = t.shareName(e.Action)
 			s.List = append(s.List, e)
 		}
 		return

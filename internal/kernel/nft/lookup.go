@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"cmp"
 	"encoding/binary"
 	"net/netip"
 
@@ -35,6 +36,20 @@ func (d *decoder) fields(reg uint32, keyLen int) []ruleset.Field {
 	return fields
 }
 
+// soleField reads the keys with which firewalls sort packets, or returns nil.
+func soleField(v value, keyLen int) []ruleset.Field {
+	switch {
+	case !v.plain() || v.size != keyLen:
+	case v.kind == kindState:
+		return []ruleset.Field{ruleset.FieldState}
+	case v.kind == kindInterfaceName && v.side == ruleset.Src:
+		return []ruleset.Field{ruleset.FieldInName}
+	case v.kind == kindInterfaceName:
+		return []ruleset.Field{ruleset.FieldOutName}
+	}
+	return nil
+}
+
 func onlySource(fields []ruleset.Field) bool {
 	return len(fields) == 1 && fields[0] == ruleset.FieldSrc
 }
@@ -50,6 +65,9 @@ func (d *decoder) lookup(e *expr.Lookup) {
 	var fields []ruleset.Field
 	if set != nil {
 		fields = d.fields(e.SourceRegister, set.KeyLen)
+	}
+	if fields == nil && anonymous {
+		fields = soleField(d.regs.load(e.SourceRegister), set.KeyLen)
 	}
 	if !e.IsDestRegSet {
 		switch {
@@ -69,7 +87,8 @@ func (d *decoder) lookup(e *expr.Lookup) {
 		action = ruleset.Opaque{What: "a lookup in map " + e.SetName}
 	case fields != nil:
 		action = &ruleset.Dispatch{Lookup: ruleset.Lookup{Fields: fields, Set: ref}}
-	case key.kind == kindRandom && key.plain() && set.KeyLen == 4 && !set.Interval:
+	case key.plain() && set.KeyLen == 4 &&
+		(key.kind == kindRandom && !set.Interval || key.kind == kindRandomSwapped && set.Interval):
 		pick := *key.action.(*ruleset.Pick)
 		pick.Set = ref
 		action = &pick
@@ -120,25 +139,35 @@ func (d *decoder) dynset(e *expr.Dynset) {
 
 func (d *decoder) nat(e *expr.NAT) {
 	if e.Type != expr.NATTypeDestNAT {
-		d.act(ruleset.Accept)
+		d.act(ruleset.Masquerade)
 		return
 	}
 	if !d.familyKnown && (e.Family == unix.NFPROTO_IPV4 || e.Family == unix.NFPROTO_IPV6) {
 		d.add(d.equality(value{kind: kindFamily, size: 1}, []byte{byte(e.Family)}, false))
 	}
-	// Of a range only the top is kept: kube-proxy writes none.
-	addr := d.regs.load(max(e.RegAddrMin, e.RegAddrMax))
-	port, portKnown := d.port(max(e.RegProtoMin, e.RegProtoMax))
+	addr := d.regs.load(e.RegAddrMin)
+	from, fromKnown := d.destination(e.RegAddrMin, e.RegProtoMin)
+	to, toKnown := d.destination(cmp.Or(e.RegAddrMax, e.RegAddrMin), cmp.Or(e.RegProtoMax, e.RegProtoMin))
+	_, portKnown := d.port(e.RegProtoMin)
 	portMapped := e.RegProtoMin == 0 || !portKnown && word(e.RegProtoMin) == word(e.RegAddrMin)+words(d.addrLen())
-	switch to, ok := netip.AddrFromSlice(addr.data); {
-	case addr.kind == kindMapped && addr.plain() && portMapped:
+	isRange := cmp.Or(e.RegAddrMax, e.RegAddrMin) != e.RegAddrMin
+	switch {
+	case addr.kind == kindMapped && addr.plain() && portMapped && !isRange:
 		d.mapped = false
 		d.act(addr.action)
-	case portKnown && (e.RegAddrMin == 0 || ok && addr.plain()):
-		d.act(ruleset.DNAT(netip.AddrPortFrom(to, port)))
+	case fromKnown && toKnown:
+		d.act(ruleset.Translation(from, to))
 	default:
 		d.act(ruleset.Opaque{What: "a computed DNAT"})
 	}
+}
+
+// destination reads a constant address and port. Register 0 stands for none.
+func (d *decoder) destination(addrReg, portReg uint32) (netip.AddrPort, bool) {
+	v := d.regs.load(addrReg)
+	addr, ok := netip.AddrFromSlice(v.data)
+	port, portKnown := d.port(portReg)
+	return netip.AddrPortFrom(addr, port), portKnown && (addrReg == 0 || ok && v.plain())
 }
 
 // port reads a constant port. Register 0 stands for none, which is port 0.

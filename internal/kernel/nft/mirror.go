@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/ruleset"
@@ -38,13 +39,20 @@ type Mirror struct {
 	notify func()
 	queue  int
 	beat   time.Duration
-	latest source.Latest[ruleset.Snapshot]
+	latest source.Latest[published]
 
 	// These belong to Run.
 	snapshot ruleset.Snapshot
 	tally    tally
+	commits  commitLog
 	dumped   time.Time
 	dumpCost time.Duration
+}
+
+// published is a snapshot and the commits that led to it.
+type published struct {
+	snapshot ruleset.Snapshot
+	commits  []ruleset.Commit
 }
 
 // New returns a Mirror that calls notify, which must not block, when its tables
@@ -54,7 +62,13 @@ func New(beat time.Duration, logger *slog.Logger, notify func()) *Mirror {
 }
 
 // Snapshot returns the latest whole generation, which is one for both families.
-func (m *Mirror) Snapshot(inet.Family) ruleset.Snapshot { return m.latest.Load() }
+func (m *Mirror) Snapshot(inet.Family) ruleset.Snapshot { return m.latest.Load().snapshot }
+
+// Latest returns the snapshot together with the last commits that led to it, oldest first.
+func (m *Mirror) Latest() (ruleset.Snapshot, []ruleset.Commit) {
+	p := m.latest.Load()
+	return p.snapshot, p.commits
+}
 
 // Run follows the kernel until ctx ends.
 func (m *Mirror) Run(ctx context.Context) {
@@ -78,7 +92,8 @@ func (m *Mirror) Run(ctx context.Context) {
 				rest = absentRetryEvery
 			}
 		}
-		m.latest.Store(m.snapshot)
+		m.latest.Store(published{m.snapshot, m.latest.Load().commits})
+		m.commits.lost(m.snapshot.Tables)
 		m.notify()
 		if !source.Sleep(ctx, rest) {
 			return
@@ -107,6 +122,7 @@ func (m *Mirror) follow(ctx context.Context) error {
 		return err
 	}
 	defer c.close()
+	c.commits = &m.commits
 	at, err := c.dump()
 	if err != nil {
 		return err
@@ -138,7 +154,7 @@ func (m *Mirror) publish(c *connection, at time.Time) {
 	}
 	m.snapshot.Status.AsOf = at
 	m.snapshot.Written, m.snapshot.Dropped = m.tally.written, m.tally.dropped
-	m.latest.Store(m.snapshot)
+	m.latest.Store(published{m.snapshot, m.commits.done})
 	if changed {
 		m.notify()
 	}
@@ -148,19 +164,24 @@ func (m *Mirror) publish(c *connection, at time.Time) {
 type connection struct {
 	state
 	events, queries *nfnl.Conn
-	lanes           inet.PerFamily[lane]
+	short, long     inet.PerFamily[*nfnl.Conn]
+	// observe sees each event, and each entry of the lists of tables, chains and sets.
+	observe func(nfnl.Message)
 }
+
+func (c *connection) lane(f inet.Family) lane { return lane{c.short[f], c.long[f]} }
 
 func (c *connection) sockets() []**nfnl.Conn {
 	all := []**nfnl.Conn{&c.events, &c.queries}
-	for f := range c.lanes {
-		all = append(all, &c.lanes[f].short, &c.lanes[f].long)
+	for _, f := range inet.Families() {
+		all = append(all, &c.short[f], &c.long[f])
 	}
 	return all
 }
 
 func connect(ctx context.Context, tally *tally, previous []*ruleset.Table, queue int) (_ *connection, err error) {
 	c := &connection{state: state{tables: map[ruleset.TableID]*table{}, previous: previous, tally: tally}}
+	c.observe = func(nfnl.Message) {}
 	defer func() {
 		if err != nil {
 			c.close()
@@ -171,8 +192,8 @@ func connect(ctx context.Context, tally *tally, previous []*ruleset.Table, queue
 			return nil, err
 		}
 	}
-	for _, l := range c.lanes {
-		l.short.ExpectShortAnswers()
+	for _, conn := range c.short {
+		conn.ExpectShortAnswers()
 	}
 	if _, err = c.kernelGeneration(); err != nil {
 		return nil, err
@@ -211,7 +232,10 @@ func (c *connection) dump() (time.Time, error) {
 func (c *connection) receive(deadline time.Time) (bool, error) {
 	err := c.events.SetEventDeadline(deadline)
 	if err == nil {
-		err = c.events.Events(c.event)
+		err = c.events.Events(func(m nfnl.Message) error {
+			c.observe(m)
+			return c.event(m)
+		})
 	}
 	switch {
 	case errors.Is(err, os.ErrDeadlineExceeded):
@@ -240,7 +264,7 @@ func (c *connection) await(limit time.Duration) error {
 func (c *connection) refresh() (time.Time, error) {
 	at := time.Now()
 	for _, f := range inet.Families() {
-		if t := c.tables[filterTable(f)]; t != nil && t.chains.Get(ruleset.ForwardChain) != nil {
+		if t := c.tables[filterTable(f)]; t != nil && t.chains.Get(dataplane.ForwardChain) != nil {
 			if err := c.tally.poll(c.queries, f, false); err != nil {
 				return at, fmt.Errorf("read rule counters: %w", err)
 			}

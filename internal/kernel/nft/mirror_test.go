@@ -120,7 +120,7 @@ func describe(tables []*ruleset.Table) map[string]string {
 	all := map[string]string{}
 	for _, table := range tables {
 		for name, c := range table.Chains.All() {
-			lines := []string{fmt.Sprint(table.Dormant, c.Base, c.Handles)}
+			lines := []string{fmt.Sprint(table.Dormant, c.Base, c.Handles.Rules())}
 			for _, r := range c.Rules {
 				lines = append(lines, fmt.Sprintf("%x %s", r.Sum, describeRule(r)))
 			}
@@ -190,7 +190,7 @@ func TestEventsGiveWhatADumpGives(t *testing.T) {
 		"chain c0 { }; chain c1 { }; chain c2 { }; chain c3 { }; chain c4 { }; chain c5 { }; chain c6 { }; }"
 	load(t, skeleton)
 	m := start(t, defaultQueue, nil)
-	handles := func(chain string) []uint64 { return m.Snapshot(inet.IPv4).Tables[0].Chains.Get(chain).Handles }
+	handles := func(chain string) []uint64 { return m.Snapshot(inet.IPv4).Tables[0].Chains.Get(chain).Handles.Rules() }
 	current(t, m)
 
 	steps, accepted := 200, 0
@@ -252,11 +252,21 @@ func assertWhole(t *testing.T, s ruleset.Snapshot, n int) {
 func TestOverflowIsMendedByADump(t *testing.T) {
 	const chains = 400
 	load(t, "flush ruleset")
-	m := start(t, 4096, func(s ruleset.Snapshot) { assertWhole(t, s, chains) })
+	// Holding this stops the mirror at its next snapshot, since it might otherwise keep up.
+	var paused sync.Mutex
+	m := start(t, 4096, func(s ruleset.Snapshot) {
+		paused.Lock()
+		defer paused.Unlock()
+		assertWhole(t, s, chains)
+	})
 	current(t, m)
-	for port := 1; port <= 4; port++ {
-		must(t, stamped(0, chains, port), "iptables-nft-restore", "--noflush")
-	}
+	func() {
+		paused.Lock()
+		defer paused.Unlock()
+		for port := 1; port <= 4; port++ {
+			must(t, stamped(0, chains, port), "iptables-nft-restore", "--noflush")
+		}
+	}()
 	assertEqualsDump(t, m, "overflows")
 	if s := m.Snapshot(inet.IPv4).Status; s.Errors == 0 || !s.Up() {
 		t.Errorf("got %d errors and %v; want the overflow counted, and the source up", s.Errors, s.Err)
@@ -308,7 +318,8 @@ func TestOnlyWhatCanTakeTrafficIsMirrored(t *testing.T) {
 		set victims { type ipv4_addr; elements = { 10.96.0.1 }; }
 		chain steal { ip daddr @victims dnat ip to 10.0.0.1; }
 		chain policy-1 { ip saddr 10.0.0.0/8 drop; }
-		chain forward { type filter hook forward priority 0; jump policy-1; }
+		chain zone { reject; }
+		chain forward { type filter hook forward priority 0; iifname "cali*" jump policy-1; jump zone; }
 		chain pre { type nat hook prerouting priority -150; }
 	}`)
 	m := start(t, defaultQueue, nil)
@@ -318,11 +329,11 @@ func TestOnlyWhatCanTakeTrafficIsMirrored(t *testing.T) {
 		}
 		return slices.Sorted(slices.Values(names))
 	}
-	if got := names(); !slices.Equal(got, []string{"pre"}) {
-		t.Errorf("mirrored %v, want the NAT base chain alone", got)
+	if got := names(); !slices.Equal(got, []string{"forward", "pre", "zone"}) {
+		t.Errorf("mirrored %v, want the base chains and the zone, but no pod's policy", got)
 	}
 	load(t, "add rule inet other pre jump steal")
-	if got := names(); !slices.Equal(got, []string{"pre", "steal"}) {
+	if got := names(); !slices.Equal(got, []string{"forward", "pre", "steal", "zone"}) {
 		t.Errorf("mirrored %v, want the chain that it now jumps to as well", got)
 	}
 	load(t, "add element inet other victims { 10.96.0.2 }")

@@ -46,8 +46,8 @@ func protoOfTable(id ruleset.TableID) uint8 {
 // decodeChain returns the chain without its rules.
 func decodeChain(attrs nfnl.Attrs) ruleset.Chain {
 	c := ruleset.Chain{
-		Name:   string(attrs.Find(unix.NFTA_CHAIN_NAME).Text()),
-		Handle: attrs.Find(unix.NFTA_CHAIN_HANDLE).Uint(),
+		Name:    string(attrs.Find(unix.NFTA_CHAIN_NAME).Text()),
+		Handles: ruleset.NewHandles(attrs.Find(unix.NFTA_CHAIN_HANDLE).Uint(), nil),
 	}
 	hook := attrs.Find(unix.NFTA_CHAIN_HOOK)
 	if n := hook.Find(unix.NFTA_HOOK_HOOKNUM).Uint(); hook != nil && n < uint64(ruleset.HookCount) {

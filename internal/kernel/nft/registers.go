@@ -25,15 +25,18 @@ const (
 	kindProtocol
 	kindPort
 	kindMark
+	kindState
 	kindStatus
-	kindInterface
+	kindInterfaceName
+	kindInterfaceIndex
 	kindRandom
+	kindRandomSwapped // to big-endian
 	kindMapped
 )
 
 type value struct {
 	kind kind
-	side ruleset.Side
+	side ruleset.Side // of an interface, Src is the incoming one
 	size int
 	// data is a constant's bytes. For other kinds, mask and xor have been applied unless nil.
 	data, mask, xor []byte
@@ -115,9 +118,13 @@ func (d *decoder) meta(e *expr.Meta) {
 	case expr.MetaKeyMARK:
 		v.kind = kindMark
 	case expr.MetaKeyIIF:
-		v.kind = kindInterface
+		v.kind, v.side = kindInterfaceIndex, ruleset.Src
+	case expr.MetaKeyOIF:
+		v.kind = kindInterfaceIndex
 	case expr.MetaKeyIIFNAME:
-		v = value{kind: kindInterface, size: unix.IFNAMSIZ}
+		v = value{kind: kindInterfaceName, side: ruleset.Src, size: unix.IFNAMSIZ}
+	case expr.MetaKeyOIFNAME:
+		v = value{kind: kindInterfaceName, size: unix.IFNAMSIZ}
 	default:
 	}
 	d.regs.store(e.Register, v)
@@ -129,6 +136,8 @@ func (d *decoder) setMark(v value) {
 		d.add(ruleset.SetMark{Flip: native(v.data, 0)})
 	case v.kind == kindMark && !v.plain():
 		d.add(ruleset.SetMark{Keep: native(v.mask, 0), Flip: native(v.xor, 0)})
+	case v.kind != kindMark:
+		d.add(ruleset.LoseMark{})
 	}
 }
 
@@ -152,7 +161,8 @@ func (d *decoder) fib(e *expr.Fib) {
 }
 
 func (d *decoder) numgen(e *expr.Numgen) {
-	d.regs.store(e.Register, value{kind: kindRandom, size: 4, action: &ruleset.Pick{Modulus: e.Modulus, Offset: e.Offset}})
+	pick := &ruleset.Pick{Modulus: e.Modulus, Offset: e.Offset}
+	d.regs.store(e.Register, value{kind: kindRandom, size: 4, action: pick})
 }
 
 func (d *decoder) bitwise(e *expr.Bitwise) {
@@ -180,9 +190,12 @@ func (d *decoder) compare(e *expr.Cmp) {
 	}
 	not := e.Op == expr.CmpOpNeq
 	if v.kind == kindConstant && v.plain() {
-		if bytes.HasPrefix(v.data, e.Data) == not {
-			d.add(ruleset.Never{})
-		}
+		d.never(bytes.HasPrefix(v.data, e.Data) != not)
+		return
+	}
+	if kind := native(e.Data, 0); v.kind == kindAddrType && v.plain() &&
+		(kind == unix.RTN_BROADCAST || kind == unix.RTN_ANYCAST || kind == unix.RTN_MULTICAST) {
+		d.never(not)
 		return
 	}
 	if t := d.equality(v, e.Data, not); t != nil && isZero(v.xor) {
@@ -192,18 +205,54 @@ func (d *decoder) compare(e *expr.Cmp) {
 	d.opaque("a comparison")
 }
 
+// never adds a test that no packet of a Service's connection passes or, negated, that all do.
+func (d *decoder) never(not bool) {
+	if !not {
+		d.add(ruleset.Never{})
+	}
+}
+
+// stateIn reads nf_tables' bits for a connection's state, which x_tables shares.
+func stateIn(bits uint32, not bool) ruleset.StateIn {
+	return ruleset.StateIn{
+		New: bits&expr.CtStateBitNEW != 0, Established: bits&expr.CtStateBitESTABLISHED != 0, Not: not,
+	}
+}
+
+// onInterface reads a comparison with a name, which is with its start unless it ends in a NUL.
+func onInterface(v value, data []byte, not bool) ruleset.Term {
+	const loopbackIndex = 1 // in every network namespace
+	t := ruleset.OnInterface{Out: v.side == ruleset.Dst, Not: not}
+	switch {
+	case v.kind == kindInterfaceName:
+		name, _, whole := bytes.Cut(data, []byte{0})
+		t.Name, t.Prefix = string(name), !whole
+	case native(data, 0) == loopbackIndex:
+		t.Name = "lo"
+	default:
+		t.Index = native(data, 0)
+	}
+	return t
+}
+
 // equality returns the term for v == data, or nil if there is none.
 func (d *decoder) equality(v value, data []byte, not bool) ruleset.Term {
-	const statusDNAT = 1 << 5 // IPS_DST_NAT
+	const statusSNAT, statusDNAT = 1 << 4, 1 << 5 // IPS_SRC_NAT, IPS_DST_NAT
 	switch {
 	case v.kind == kindAddr:
 		return d.prefix(v, data, not)
-	case v.kind == kindInterface:
-		return ruleset.FromInterface{Not: not}
+	case (v.kind == kindInterfaceName || v.kind == kindInterfaceIndex) && v.plain():
+		return onInterface(v, data, not)
+	case v.kind == kindState && v.plain():
+		return stateIn(native(data, 0), not)
+	case v.kind == kindState && isZero(data):
+		return stateIn(native(v.mask, 0), !not)
 	case v.kind == kindMark && len(data) == 4:
 		return ruleset.MarkIs{Mask: native(v.mask, ^uint32(0)), Value: native(data, 0), Not: not}
-	case v.kind == kindStatus && native(v.mask, 0) == statusDNAT && isZero(data):
-		return ruleset.StateIn{DNAT: true, Not: !not}
+	case v.kind == kindStatus && !v.plain() && native(v.mask, 0)&^(statusSNAT|statusDNAT) == 0 && isZero(data):
+		return ruleset.StateIn{
+			SNAT: native(v.mask, 0)&statusSNAT != 0, DNAT: native(v.mask, 0)&statusDNAT != 0, Not: !not,
+		}
 	case !v.plain() || len(data) != v.size:
 	case v.kind == kindProtocol:
 		return ruleset.ProtocolIs{Protocol: inet.Protocol(data[0]), Not: not}

@@ -1,23 +1,24 @@
 package nft
 
 import (
-	"slices"
-
 	"proxyhealth_exporter/internal/cow"
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/ruleset"
 )
 
 // table is the working copy of one kernel table.
 //
-// It holds only the chains and elements that can bear on a verdict:
-// kube-proxy's own, the base chains on their path, and whatever a destination
-// NAT chain can reach. The rest is loaded if a rule comes to refer to it.
+// It holds only the chains and elements that can bear on a verdict: kube-proxy's
+// own, every base chain, and what those lead to by rules that can be judged.
+// The rest is loaded if such a rule comes to refer to it.
 type table struct {
 	id             ruleset.TableID
 	dormant, owned bool
-	chains         cow.Builder[*ruleset.Chain]
-	sets           cow.Builder[*ruleset.Set]
+	// translates is set once the table has had a destination NAT chain.
+	translates bool
+	chains     cow.Builder[*ruleset.Chain]
+	sets       cow.Builder[*ruleset.Set]
 	// loadedSets names another program's sets whose elements are mirrored.
 	loadedSets map[string]bool
 	// intervals names the anonymous sets that hold ranges, which their elements don't show.
@@ -28,6 +29,10 @@ type table struct {
 	previous *ruleset.Table
 	changed  bool
 	decoder  decoder
+	// reading is the draft of the chain that is being read. Its slices are used again for the next.
+	reading draft
+	// spareKnown is the longest [draft.known] that no draft uses now.
+	spareKnown []int32
 
 	// What the commit in progress has touched.
 	drafts    map[string]*draft
@@ -50,8 +55,9 @@ func newTable(id ruleset.TableID, previous *ruleset.Table) *table {
 	return &table{
 		id: id, previous: previous, changed: true,
 		loadedSets: map[string]bool{}, intervals: map[string]bool{},
-		drafts: map[string]*draft{}, elements: map[string]*cow.Builder[*ruleset.Element]{}, anonymous: map[string]*ruleset.Set{},
-		unread: map[object]bool{}, unsettled: map[object]bool{},
+		drafts: map[string]*draft{}, elements: map[string]*cow.Builder[*ruleset.Element]{},
+		anonymous: map[string]*ruleset.Set{},
+		unread:    map[object]bool{}, unsettled: map[object]bool{},
 	}
 }
 
@@ -66,32 +72,40 @@ func (t *table) exact(o object) bool {
 
 // putChain takes note of a chain. Unless isNew, it may have rules already.
 func (t *table) putChain(c ruleset.Chain, isNew bool) {
-	isNew = isNew && c.Handle > t.lastHandle
-	t.lastHandle = max(t.lastHandle, c.Handle)
+	handle := c.Handles.Chain()
+	isNew = isNew && handle > t.lastHandle
+	t.lastHandle = max(t.lastHandle, handle)
 	if old := t.chains.Get(c.Name); old != nil {
 		t.exact(object{name: c.Name})
-		if c.Base != nil && (old.Base == nil || *old.Base != *c.Base) || old.Handle != c.Handle {
-			c.Name, c.Rules, c.Handles = old.Name, old.Rules, old.Handles
-			t.setChain(&c)
+		if c.Base != nil && (old.Base == nil || *old.Base != *c.Base) || old.Handles.Chain() != handle {
+			c.Name, c.Rules, c.Handles = old.Name, old.Rules, ruleset.NewHandles(handle, old.Handles.Rules())
+			t.setChain(new(c))
 		}
 		return
 	}
-	if t.id.Role(c.Name) != ruleset.Foreign || c.Base.Redirects() || c.Base != nil && t.id.Backend() != ruleset.BackendNone {
-		t.setChain(&c)
+	if dataplane.RoleOf(t.id, c.Name) != dataplane.Foreign || c.Base != nil {
+		t.setChain(new(c))
 		if !isNew {
 			t.unread[object{name: c.Name}] = true
+		}
+	}
+	if c.Base.Redirects() && !t.translates {
+		t.translates = true
+		for _, known := range t.chains.Freeze().All() {
+			t.needAll(known)
 		}
 	}
 }
 
 // renamed reports whether c is a mirrored chain under a new name.
 func (t *table) renamed(c ruleset.Chain) bool {
-	if c.Handle > t.lastHandle || t.chains.Get(c.Name) != nil {
+	handle := c.Handles.Chain()
+	if handle > t.lastHandle || t.chains.Get(c.Name) != nil {
 		return false
 	}
 	for _, other := range t.chains.All() {
 		// A chain loaded on demand has no known handle, so it may be the one.
-		if other.Handle == c.Handle || other.Handle == 0 && c.Base == nil {
+		if known := other.Handles.Chain(); known == handle || known == 0 && c.Base == nil {
 			return true
 		}
 	}
@@ -99,7 +113,7 @@ func (t *table) renamed(c ruleset.Chain) bool {
 }
 
 func (t *table) setChain(c *ruleset.Chain) {
-	t.chains.Set(c.Name, c)
+	t.chains.Put(c)
 	t.changed = true
 }
 
@@ -107,14 +121,14 @@ func (t *table) deleteChain(name string) {
 	delete(t.drafts, name)
 	delete(t.unread, object{name: name})
 	if t.chains.Get(name) != nil {
-		t.chains.Set(name, nil)
+		t.chains.Delete(name)
 		t.changed = true
 	}
 }
 
 func (t *table) mirrorsSet(name string) bool {
 	s := t.sets.Get(name)
-	return s != nil && !s.Dynamic && (t.id.Name == ruleset.ProxyTable || t.loadedSets[name])
+	return s != nil && !s.Dynamic && (t.id.Name == dataplane.ProxyTable || t.loadedSets[name])
 }
 
 func (t *table) putSet(name string, s ruleset.Set, anonymous, isNew bool) {
@@ -130,12 +144,14 @@ func (t *table) putSet(name string, s ruleset.Set, anonymous, isNew bool) {
 	old := t.sets.Get(name)
 	if old != nil {
 		t.exact(object{name, true})
-		if old.Timeout == s.Timeout && old.KeyLen == s.KeyLen && old.Dynamic == s.Dynamic && old.Interval == s.Interval {
+		if old.Timeout == s.Timeout && old.KeyLen == s.KeyLen && old.Dynamic == s.Dynamic &&
+			old.Interval == s.Interval {
 			return
 		}
 		s.Keyed = old.Keyed
 	}
-	t.sets.Set(name, &s)
+	s.Name = name
+	t.sets.Put(&s)
 	t.changed = true
 	if !isNew && t.mirrorsSet(name) {
 		t.unread[object{name, true}] = true
@@ -147,7 +163,7 @@ func (t *table) deleteSet(name string) {
 	delete(t.loadedSets, name)
 	delete(t.unread, object{name, true})
 	if t.sets.Get(name) != nil {
-		t.sets.Set(name, nil)
+		t.sets.Delete(name)
 		t.changed = true
 	}
 }
@@ -167,11 +183,28 @@ func (t *table) editSet(name string) *cow.Builder[*ruleset.Element] {
 func (t *table) putElements(b *cow.Builder[*ruleset.Element], attrs nfnl.Attrs, added bool) {
 	for e := range decodeElements(attrs) {
 		if !added {
-			b.Set(e.ID(), nil)
+			b.Delete(e.ID())
 			continue
 		}
+		e.Action = t.shareName(e.Action)
 		t.need(e.Action)
-		b.Set(e.ID(), &e)
+		b.Put(new(e))
+	}
+}
+
+// needAll makes sure that a trace can follow a chain's rules.
+func (t *table) needAll(c *ruleset.Chain) {
+	rules := dataplane.Followed(t.id, c)
+	if t.translates {
+		rules = dataplane.FollowedInNAT(t.id, c)
+	}
+	for rule := range rules {
+		t.need(rule.Action)
+		for _, term := range rule.Terms {
+			if in, ok := term.(*ruleset.InSet); ok {
+				t.needSet(in.Set)
+			}
+		}
 	}
 }
 
@@ -183,7 +216,7 @@ func (t *table) need(a ruleset.Action) {
 	case *ruleset.Pick:
 		t.needSet(a.Set)
 	default:
-		if name, ok := ruleset.Target(a); ok && t.chains.Get(name) == nil && t.id.Matters(name) {
+		if name, ok := ruleset.Target(a); ok && t.chains.Get(name) == nil {
 			t.setChain(&ruleset.Chain{Name: name})
 			t.unread[object{name: name}] = true
 		}
@@ -203,118 +236,15 @@ func (t *table) needSet(ref ruleset.SetRef) {
 	}
 }
 
-// draft is a chain's rules while they change. It shares the published slices
-// for as long as rules only leave from the front, which is how a flush arrives.
-type draft struct {
-	chain   *ruleset.Chain
-	rules   []ruleset.Rule
-	handles []uint64
-	private bool
-	// added counts the rules that this commit has appended.
-	added int
-	// known finds the chain's former rules by Sum. iptables mode rewrites its
-	// dispatch chain at every sync, and only what is new needs decoding.
-	former []ruleset.Rule
-	known  map[uint64]int
-}
-
-func (t *table) draft(c *ruleset.Chain) *draft {
-	d := t.drafts[c.Name]
-	if d == nil {
-		d = &draft{chain: c, rules: c.Rules, handles: c.Handles, former: c.Rules}
-		if d.former == nil && t.previous != nil {
-			if p := t.previous.Chains.Get(c.Name); p != nil {
-				d.former = p.Rules
-			}
-		}
-		t.drafts[c.Name] = d
-	}
-	return d
-}
-
-func (d *draft) own(room int) {
-	if !d.private {
-		d.rules = append(make([]ruleset.Rule, 0, len(d.rules)+room), d.rules...)
-		d.handles = append(make([]uint64, 0, len(d.handles)+room), d.handles...)
-		d.private = true
-	}
-}
-
-func (d *draft) remove(handle uint64) bool {
-	switch i := slices.Index(d.handles, handle); {
-	case i < 0:
-		return false
-	case i == 0:
-		d.rules, d.handles = d.rules[1:], d.handles[1:]
-	default:
-		d.own(0)
-		d.rules, d.handles = slices.Delete(d.rules, i, i+1), slices.Delete(d.handles, i, i+1)
-	}
-	return true
-}
-
-func (d *draft) find(sum uint64) (ruleset.Rule, bool) {
-	if at := len(d.rules); at < len(d.former) && d.former[at].Sum == sum {
-		return d.former[at], true
-	}
-	if d.known == nil && len(d.former) > 16 {
-		d.known = make(map[uint64]int, len(d.former))
-		for i := range d.former {
-			d.known[d.former[i].Sum] = i
-		}
-	}
-	if i, ok := d.known[sum]; ok {
-		return d.former[i], true
-	}
-	return ruleset.Rule{}, false
-}
-
-// appendRule decodes a rule onto the end of a draft.
-func (t *table) appendRule(d *draft, m ruleMessage, sets setFinder) {
-	sum, usesSet := m.sum()
-	rule, ok := d.find(sum)
-	if !ok || usesSet {
-		rule = t.decoder.decode(t.id, m, sum, sets)
-		rule.Action = t.shareName(rule.Action)
-	}
-	// Source NAT leads to chains that can't matter.
-	if base := d.chain.Base; base == nil || !base.NAT || base.Redirects() {
-		t.need(rule.Action)
-		for _, term := range rule.Terms {
-			if in, ok := term.(*ruleset.InSet); ok {
-				t.needSet(in.Set)
-			}
-		}
-	}
-	d.own(max(len(d.former)-len(d.rules), 0) + 1)
-	d.rules, d.handles = append(d.rules, rule), append(d.handles, m.handle)
-	d.added++
-}
-
-// shareName makes a jump use its target's copy of the name.
-func (t *table) shareName(a ruleset.Action) ruleset.Action {
-	if name, ok := a.(ruleset.Jump); ok {
-		if c := t.chains.Get(string(name)); c != nil {
-			return ruleset.Jump(c.Name)
-		}
-	}
-	return a
-}
-
 // seal moves the commit's drafts into the table.
 func (t *table) seal() {
 	for name, d := range t.drafts {
-		c := *t.chains.Get(name)
-		c.Rules, c.Handles = d.former, slices.Clone(d.handles)
-		if !ruleset.SameRules(d.former, d.rules) {
-			c.Rules = slices.Clone(d.rules)
-		}
-		t.setChain(&c)
+		t.adopt(name, d)
 	}
 	for name, b := range t.elements {
 		s := *t.sets.Get(name)
 		s.Keyed = b.Freeze()
-		t.sets.Set(name, &s)
+		t.sets.Put(&s)
 		t.changed = true
 	}
 	// New maps, since an emptied one keeps the memory of the largest commit.

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/ruleset"
@@ -36,7 +37,7 @@ func (t *tally) wrote(id ruleset.TableID, n uint64) {
 }
 
 func filterTable(f inet.Family) ruleset.TableID {
-	return ruleset.TableID{Engine: ruleset.NFTables, Family: f, Name: ruleset.FilterTable}
+	return ruleset.TableID{Engine: ruleset.NFTables, Family: f, Name: dataplane.FilterTable}
 }
 
 // dropCounter returns the counter of a rule that feeds the shared object.
@@ -44,10 +45,12 @@ func dropCounter(m ruleMessage) (count ruleset.Count, feeds bool) {
 	for _, e := range m.exprs.All() {
 		switch name, data := splitExpr(e); string(name) {
 		case "counter":
-			count = ruleset.Count{Packets: data.Find(unix.NFTA_COUNTER_PACKETS).Uint(), Bytes: data.Find(unix.NFTA_COUNTER_BYTES).Uint()}
+			count = ruleset.Count{
+				Packets: data.Find(unix.NFTA_COUNTER_PACKETS).Uint(), Bytes: data.Find(unix.NFTA_COUNTER_BYTES).Uint(),
+			}
 		case "match":
 			x := splitExtension(data)
-			feeds = feeds || string(x.name) == "nfacct" && string(x.info.Text()) == ruleset.InvalidDropObject
+			feeds = feeds || string(x.name) == "nfacct" && string(x.info.Text()) == dataplane.InvalidDropObject
 		}
 	}
 	return count, feeds
@@ -59,7 +62,7 @@ func (t *tally) observe(f inet.Family, handle uint64, now ruleset.Count) {
 }
 
 func (t *tally) deleted(id ruleset.TableID, m ruleMessage) {
-	if string(m.chain) != ruleset.ForwardChain || id != filterTable(id.Family) || t.seen[id.Family] == nil {
+	if string(m.chain) != dataplane.ForwardChain || id != filterTable(id.Family) || t.seen[id.Family] == nil {
 		return
 	}
 	if count, feeds := dropCounter(m); feeds {
@@ -76,7 +79,7 @@ func (t *tally) poll(conn *nfnl.Conn, f inet.Family, forget bool) error {
 		t.seen[f] = map[uint64]ruleset.Count{}
 	}
 	var live []uint64
-	err := dumpRules(conn, filterTable(f), ruleset.ForwardChain, func(m ruleMessage) {
+	err := dumpRules(conn, filterTable(f), dataplane.ForwardChain, func(m ruleMessage) {
 		if count, feeds := dropCounter(m); feeds {
 			if first {
 				t.seen[f][m.handle] = count

@@ -10,6 +10,7 @@ import (
 	"github.com/google/nftables/xt"
 	"golang.org/x/sys/unix"
 
+	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/ruleset"
 )
@@ -71,6 +72,17 @@ func (d *decoder) match(data nfnl.Attrs) {
 		ok = d.multiport(e)
 	case name == "iprange" && e.revision == 1 && size >= 65:
 		d.addrRanges(e)
+	case name == "set" && size >= 4 && e.revision > 0:
+		ok = d.ipset(e)
+	case name == "ipvs" && size >= 40:
+		ok = d.ipvs(e)
+	case name == "physdev" && size >= 66:
+		const isIn = 8 // XT_PHYSDEV_OP_ISIN
+		if ok = e.info[65] == isIn; ok {
+			d.add(ruleset.FromBridge{Not: e.info[64]&isIn != 0})
+		}
+	case name == "state" && size >= 4:
+		d.add(stateIn(e.u32(0), false))
 	case name == "mark" && e.revision == 1 && size >= 9:
 		d.add(ruleset.MarkIs{Value: e.u32(0), Mask: e.u32(4), Not: e.info[8] != 0})
 	default:
@@ -93,14 +105,17 @@ func (d *decoder) typedMatch(info xt.InfoAny) bool {
 	case *xt.AddrTypeV1:
 		const invertSource, invertDest = 1, 2
 		return m.Flags&^(invertSource|invertDest) == 0 &&
-			d.addrType(ruleset.Src, m.Source, m.Flags&invertSource != 0) && d.addrType(ruleset.Dst, m.Dest, m.Flags&invertDest != 0)
+			d.addrType(ruleset.Src, m.Source, m.Flags&invertSource != 0) &&
+			d.addrType(ruleset.Dst, m.Dest, m.Flags&invertDest != 0)
 	case *xt.ConntrackMtinfo3:
-		const stateNew, stateDNAT = 1 << 3, 1 << 7
+		const stateSNAT, stateDNAT = 1 << 6, 1 << 7
 		if xt.ConntrackFlags(m.MatchFlags)&^xt.ConntrackStateAlias != xt.ConntrackState {
 			return false
 		}
 		not := xt.ConntrackFlags(m.InvertFlags)&xt.ConntrackState != 0
-		d.add(ruleset.StateIn{New: m.StateMask&stateNew != 0, DNAT: m.StateMask&stateDNAT != 0, Not: not})
+		t := stateIn(uint32(m.StateMask), not)
+		t.SNAT, t.DNAT = m.StateMask&stateSNAT != 0, m.StateMask&stateDNAT != 0
+		d.add(t)
 		return true
 	}
 	return false
@@ -113,11 +128,39 @@ func (d *decoder) ports(r [2]uint16, not bool) {
 }
 
 func (d *decoder) addrType(side ruleset.Side, types uint16, not bool) bool {
-	if xt.AddrTypeFlags(types) == xt.AddrTypeLocal {
+	switch xt.AddrTypeFlags(types) {
+	case xt.AddrTypeLocal:
 		d.add(ruleset.AddrLocal{Side: side, Not: not})
+	case xt.AddrTypeBroadcast, xt.AddrTypeAnycast, xt.AddrTypeMulticast:
+		d.never(not)
+	default:
+		return types == 0
+	}
+	return true
+}
+
+// ipset reads struct xt_set_info, with which every revision but the first starts. What follows
+// it tests the counters of an element.
+func (d *decoder) ipset(e extension) bool {
+	const invert, dimensions = 1, 0x7e
+	if flags := e.info[3]; flags&^(invert|dimensions) == 0 && isZero(e.info[4:]) {
+		d.add(ruleset.InIPSet{Set: ruleset.IPSetNumber(e.u16(0)), Sources: flags >> 1, Not: flags&invert != 0})
 		return true
 	}
-	return types == 0
+	return false
+}
+
+// ipvs reads struct xt_ipvs_mtinfo in the one form that kube-proxy writes, which names a virtual server in full.
+func (d *decoder) ipvs(e extension) bool {
+	const property, server = 1, 2 | 4 | 8 // XT_IPVS_IPVS_PROPERTY; PROTO, VADDR and VPORT
+	addr, _ := netip.AddrFromSlice(e.info[:d.addrLen()])
+	bits, _ := net.IPMask(e.info[16:][:d.addrLen()]).Size()
+	if e.info[38] != 0 || e.info[39]&^property != server || bits != addr.BitLen() {
+		return false
+	}
+	to := netip.AddrPortFrom(addr, binary.BigEndian.Uint16(e.info[32:]))
+	d.add(ruleset.ViaIPVS{To: to, Protocol: inet.Protocol(e.info[34])})
+	return true
 }
 
 // statistic reads struct xt_statistic_info.
@@ -136,7 +179,8 @@ func (d *decoder) statistic(e extension) {
 // recent reads struct xt_recent_mtinfo.
 func (d *decoder) recent(e extension) bool {
 	const check, set, update, reap = 1, 2, 4, 32
-	hits, command, inverted, list, onDestination := e.u32(4), e.info[8]&^reap, e.info[9] != 0, string(e.info[10:210].Text()), e.info[210] != 0
+	hits, command, inverted := e.u32(4), e.info[8]&^reap, e.info[9] != 0
+	list, onDestination := string(e.info[10:210].Text()), e.info[210] != 0
 	switch {
 	case inverted || onDestination || hits != 0:
 		return false
@@ -195,7 +239,11 @@ func (d *decoder) target(data nfnl.Attrs) {
 	case "MARK":
 		if e.revision == 2 && len(e.info) >= 8 {
 			d.add(ruleset.SetMark{Flip: e.u32(0), Keep: ^e.u32(4)})
+		} else {
+			d.add(ruleset.LoseMark{})
 		}
+	case "CONNMARK":
+		d.add(ruleset.LoseMark{})
 	case "DNAT":
 		d.act(d.natRange("DNAT", e))
 	case "REDIRECT", "NETMAP": // these share a layout
@@ -215,19 +263,20 @@ func (d *decoder) natRange(layout string, e extension) ruleset.Action {
 	}
 	switch r := d.typed(layout, e).(type) {
 	case *xt.NatRange2:
-		return dnat(r.MaxIP, r.MaxPort)
+		return ruleset.Translation(natEnd(r.MinIP, r.MinPort), natEnd(r.MaxIP, r.MaxPort))
 	case *xt.NatRange:
-		return dnat(r.MaxIP, r.MaxPort)
+		return ruleset.Translation(natEnd(r.MinIP, r.MinPort), natEnd(r.MaxIP, r.MaxPort))
 	case *xt.NatIPv4MultiRangeCompat:
-		return dnat((*r)[0].MaxIP, (*r)[0].MaxPort)
+		only := (*r)[0]
+		return ruleset.Translation(natEnd(only.MinIP, only.MinPort), natEnd(only.MaxIP, only.MaxPort))
 	}
 	return opaque
 }
 
-func dnat(ip net.IP, port uint16) ruleset.Action {
+func natEnd(ip net.IP, port uint16) netip.AddrPort {
 	addr, _ := netip.AddrFromSlice(ip)
 	if addr.IsUnspecified() {
 		addr = netip.Addr{}
 	}
-	return ruleset.DNAT(netip.AddrPortFrom(addr, port))
+	return netip.AddrPortFrom(addr, port)
 }

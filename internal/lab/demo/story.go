@@ -59,6 +59,13 @@ func tell(t lab.TB, backend lab.Backend) *story {
 			}
 		}
 	}
+
+	fmt.Println("\n4. Follow a connection to web, rule by rule.")
+	s.trace("web")
+
+	fmt.Println("\n5. Empty one of kube-proxy's chains behind its back, and ask the exporter what happened.")
+	s.emptyChain(backend, "db")
+	s.culprit()
 	return s
 }
 

@@ -57,7 +57,12 @@ func Modprobe(t lab.TB, n *lab.Namespace, modules ...string) {
 // output, and fails unless it exits with zero.
 func Run(t lab.TB, kernelArgs []string, args ...string) {
 	t.Helper()
-	c := lab.New(t)
+	RunBeside(t, lab.New(t), kernelArgs, args...)
+}
+
+// RunBeside is [Run] with a control plane that is already there. It returns the output.
+func RunBeside(t lab.TB, c *lab.Cluster, kernelArgs []string, args ...string) string {
+	t.Helper()
 	qemu := c.Start(t, lab.Tool(t, "qemu-system-x86_64"),
 		"-accel", "tcg,thread=multi", "-smp", "2", "-m", "2G",
 		"-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio",
@@ -75,6 +80,7 @@ func Run(t lab.TB, kernelArgs []string, args ...string) {
 	if !strings.Contains(console, "\nguest exit code: 0\n") {
 		t.Fatalf("the guest failed")
 	}
+	return console
 }
 
 func kernelDir(t lab.TB) string { return filepath.Join(lab.CacheDir(t), "linux-image-amd64") }
@@ -140,7 +146,8 @@ func bootModules(t lab.TB, n *lab.Namespace) []string {
 	if err != nil || len(releases) != 1 {
 		t.Fatalf("no kernel in %s; `make tools` unpacks it", kernelDir(t))
 	}
-	plan := n.Run(t, lab.Tool(t, "modprobe"), "--show-depends", "--dirname", kernelDir(t), "--set-version", releases[0].Name(),
+	plan := n.Run(t, lab.Tool(t, "modprobe"), "--show-depends", "--dirname", kernelDir(t),
+		"--set-version", releases[0].Name(),
 		"--all", "virtio_pci", "virtio_net", "9pnet_virtio", "9p")
 	var modules []string
 	for line := range strings.Lines(plan) {

@@ -1,0 +1,86 @@
+package check
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"slices"
+	"time"
+
+	"proxyhealth_exporter/config"
+	"proxyhealth_exporter/internal/capture"
+	"proxyhealth_exporter/internal/live"
+	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/snapshot"
+	"proxyhealth_exporter/internal/source"
+)
+
+const (
+	// patience is how long a large node may take to read.
+	patience  = time.Minute
+	lookEvery = 50 * time.Millisecond
+)
+
+var errInterrupted = errors.New("interrupted")
+
+// load reads the files that the command was given.
+func load(ctx context.Context, c *config.Config) (*snapshot.Snapshot, error) {
+	return capture.Load(ctx, filesOf(c))
+}
+
+func filesOf(c *config.Config) capture.Files {
+	files := capture.Files{Rules: c.Input.Rules, Objects: c.Input.Objects, Snapshot: c.Input.Snapshot}
+	if c.NodeNameSet {
+		files.NodeName = c.NodeName
+	}
+	return files
+}
+
+// afterError ends a command that could not get its input. Some files can be read by running it again in a user namespace.
+func afterError(ctx context.Context, err error, stdout io.Writer) (int, error) {
+	confined, ok := errors.AsType[*capture.NamespaceError](err)
+	if !ok {
+		return CantTell, err
+	}
+	code, err := confined.Rerun(ctx, stdout)
+	if err != nil {
+		return CantTell, err
+	}
+	return code, nil
+}
+
+// reader reads this node for a command.
+type reader struct {
+	*live.Node
+	// changes holds every change that the API has sent.
+	changes []service.Change
+}
+
+// readNode starts the readers. stop ends them.
+func readNode(ctx context.Context, c *config.Config) (_ *reader, stop func(), _ error) {
+	node, err := live.New(c, slog.New(slog.DiscardHandler), nil)
+	if err != nil {
+		return nil, nil, err
+	}
+	return &reader{Node: node}, node.Start(ctx), nil
+}
+
+// whole returns a snapshot whose changes add up to all of the API's objects. It waits
+// until every source has answered or failed, or else for as long as a large node may take.
+func (r *reader) whole(ctx context.Context) (*snapshot.Snapshot, error) {
+	untried := func(rules snapshot.Rules) bool { return !rules.Status.Tried }
+	for deadline := time.Now().Add(patience); ; {
+		s := r.Snapshot()
+		r.changes = append(r.changes, s.API.Changes...)
+		s.API.Changes = slices.Clip(r.changes)
+		tried := s.KubeProxy.Status.Tried && s.HostStatus.Tried && (!s.API.Given || s.API.Status.Tried) &&
+			!slices.ContainsFunc(slices.Concat(s.Rules[:]...), untried)
+		if tried || time.Now().After(deadline) {
+			return s, nil
+		}
+		if !source.Sleep(ctx, lookEvery) {
+			return nil, errInterrupted
+		}
+	}
+}

@@ -1,0 +1,98 @@
+package check
+
+import (
+	"context"
+	"io"
+	"time"
+
+	"proxyhealth_exporter/config"
+	"proxyhealth_exporter/internal/explain"
+	"proxyhealth_exporter/internal/follow"
+	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/snapshot"
+	"proxyhealth_exporter/internal/source"
+	"proxyhealth_exporter/internal/verdict"
+)
+
+// Trace is the trace command. It writes to stdout and returns the exit code, which is CantTell with any error.
+func Trace(ctx context.Context, c *config.Config, stdout io.Writer) (int, error) {
+	t := tracing{Config: c, stdout: stdout, judge: verdict.NewJudge(verdict.Settings{
+		StaleAfter: c.Trace.Settle, StaleAfterFixed: true, MinReadAge: c.StaleAfter, Ignored: c.IgnoreServices,
+	})}
+	if !c.Input.Saved() {
+		return t.node(ctx)
+	}
+	s, err := load(ctx, c)
+	if err != nil {
+		return afterError(ctx, err, stdout)
+	}
+	return t.write(ctx, t.follow(s), s.Saved.Text)
+}
+
+type tracing struct {
+	*config.Config
+	stdout io.Writer
+	judge  *verdict.Judge
+	// judged counts the API's changes that judge has been given.
+	judged int
+}
+
+// node traces until the connection is right, or the settling time is over, since a change may be in flight.
+func (t *tracing) node(ctx context.Context) (int, error) {
+	const retraceEvery = 250 * time.Millisecond
+	node, stop, err := readNode(ctx, t.Config)
+	if err != nil {
+		return CantTell, err
+	}
+	defer stop()
+	var deadline time.Time
+	for {
+		s, err := node.whole(ctx)
+		if err != nil {
+			return CantTell, err
+		}
+		traces := t.follow(s)
+		if deadline.IsZero() {
+			deadline = time.Now().Add(t.Trace.Settle)
+		}
+		if traces.Worst() != follow.Wrong || time.Now().After(deadline) {
+			text, done := node.Text(ctx)
+			defer done()
+			return t.write(ctx, traces, text)
+		}
+		if !source.Sleep(ctx, retraceEvery) {
+			return CantTell, errInterrupted
+		}
+	}
+}
+
+// follow judges a snapshot whose changes add up to all of the API's objects, and traces the target in it.
+func (t *tracing) follow(whole *snapshot.Snapshot) *follow.Traces {
+	next := *whole
+	next.API.Changes, t.judged = whole.API.Changes[t.judged:], len(whole.API.Changes)
+	r := report.New(whole, t.judge.Next(&next, nil))
+	return follow.Target(follow.Node{Report: r, Judge: t.judge, API: whole.API, Ignored: t.IgnoreServices},
+		t.Trace.To, t.Trace.From)
+}
+
+func (t *tracing) write(ctx context.Context, traces *follow.Traces, text ruletext.Source) (int, error) {
+	if len(traces.Frontends) == 0 {
+		return CantTell, explain.NothingToTrace(traces)
+	}
+	write := explain.WriteTraceText
+	if t.Trace.JSON {
+		write = explain.WriteTraceJSON
+	}
+	if err := write(ctx, t.stdout, traces, ruletext.NewBook(text)); err != nil {
+		return CantTell, err
+	}
+	switch traces.Worst() {
+	case follow.Right:
+		return InSync, nil
+	case follow.Unknown:
+		return CantTell, nil
+	default:
+		return Mismatch, nil
+	}
+}

@@ -1,0 +1,111 @@
+package explain
+
+import (
+	"fmt"
+	"time"
+
+	"proxyhealth_exporter/internal/compare"
+	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/service"
+)
+
+type block struct {
+	Cause       service.Cause `json:"cause"`
+	From        string        `json:"from"`
+	Frontends   int           `json:"frontends"`
+	Rule        blockingRule  `json:"rule"`
+	Since       time.Time     `json:"since,omitzero"`
+	ChangedBy   *edit         `json:"changed_by,omitempty"`
+	Description string        `json:"description"`
+}
+
+// blockingRule is a rule, or else a setting. A missing route has only its text.
+type blockingRule struct {
+	Backend dataplane.Backend `json:"backend,omitempty"`
+	Table   string            `json:"table,omitempty"`
+	Chain   string            `json:"chain,omitempty"`
+	Text    string            `json:"text,omitempty"`
+	Setting string            `json:"setting,omitempty"`
+}
+
+func blocksOf(r *report.Report, f *report.Family) []block {
+	blocks := []block{}
+	for _, b := range f.Blocks {
+		out := block{
+			Cause: b.Cause, From: originFlag(b.Origin), Frontends: b.Frontends, Rule: blockingRule{Setting: b.Setting},
+			ChangedBy: newEdit(b.ChangedBy), Description: Block(r, b),
+		}
+		if r.Saved == nil {
+			out.Since = b.Since.UTC()
+		}
+		if ref := b.Rule; !ref.IsZero() {
+			out.Rule = blockingRule{Backend: backendName(r, dataplane.ToolOf(ref.Table)), Table: ref.Table.Name, Chain: ref.Chain, Text: r.RuleText[ref]}
+		} else if b.Cause == service.CauseNoRoute {
+			out.Rule.Text = missingRoute(b)
+		}
+		blocks = append(blocks, out)
+	}
+	return blocks
+}
+
+// originFlag spells an origin as --from takes it.
+func originFlag(o service.Origin) string {
+	switch o {
+	case service.FromOutside:
+		return "outside"
+	case service.FromPod:
+		return "pod"
+	default:
+		return "node"
+	}
+}
+
+// ruleName points a reader at a rule, with its own words where the report has them.
+func ruleName(r *report.Report, ref ruleset.RuleRef) string {
+	name := fmt.Sprintf("rule %d", ref.Position)
+	if ref.Position == 0 {
+		name = "policy"
+	}
+	name += fmt.Sprintf(" in chain %s of %s table %s", ref.Chain, backendName(r, dataplane.ToolOf(ref.Table)), ref.Table.Name)
+	if text := r.RuleText[ref]; text != "" {
+		name += " (" + text + ")"
+	}
+	return name
+}
+
+// Block says in one sentence what a block stops, and how.
+func Block(r *report.Report, b compare.Block) string {
+	var why string
+	switch b.Cause {
+	case service.CauseFirewall:
+		why = "they are stopped by the "
+		if b.Reply {
+			why = "their replies are stopped by the "
+		}
+		why += "firewall's " + ruleName(r, b.Rule)
+	case service.CauseForwardingOff:
+		why = fmt.Sprintf("forwarding is off (%s)", b.Setting)
+	case service.CauseBridgeNetfilterOff:
+		why = fmt.Sprintf("replies across the pods' bridge skip netfilter, and are not translated (%s)", b.Setting)
+	case service.CauseNoRoute:
+		why = "there is " + missingRoute(b)
+	}
+	example := fmt.Sprintf("%s (%s)", portName(b.Owner), frontendName(b.Example))
+	if b.Frontends > 1 {
+		example += " and " + count(b.Frontends-1, "other frontend", "other frontends")
+	}
+	text := fmt.Sprintf("connections from %v to %s are blocked: %s", b.Origin, example, why)
+	if b.ChangedBy != nil {
+		text += "; the rules were changed " + editText(*b.ChangedBy)
+	}
+	return text
+}
+
+func missingRoute(b compare.Block) string {
+	if b.ToFrontend {
+		return "no usable route to " + b.Example.Addr.String()
+	}
+	return "no usable route to any endpoint"
+}

@@ -1,0 +1,143 @@
+package explain
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"proxyhealth_exporter/internal/compare"
+	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/network"
+	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/snapshot"
+	"proxyhealth_exporter/internal/source"
+	"proxyhealth_exporter/internal/verdict"
+)
+
+func staleReport(edit func(*report.Report, *compare.Mismatch)) *report.Report {
+	now, healthy := time.Now(), true
+	m := &compare.Mismatch{
+		Frontend: service.Frontend{Addr: netip.MustParseAddr("fd00:96::1"), Port: 443, Protocol: inet.TCP},
+		Owner:    service.Owner{Service: service.Name{Namespace: "shop", Name: "cart"}, PortName: "https"},
+		Diff: service.Diff{
+			Reason: service.StaleEndpoint, Want: service.Choice{Verdict: service.Reject},
+			Got: &service.Outcome{Verdicts: service.Forward, Endpoints: []netip.AddrPort{netip.MustParseAddrPort("[fd00::9]:8443")}},
+		},
+		Since: now.Add(-14 * time.Minute), APIChanged: now.Add(-14 * time.Minute), OneChange: true,
+	}
+	r := &report.Report{Node: "node-17", At: now, StaleAfter: time.Minute}
+	r.KubeProxy.Status, r.KubeProxy.Healthy = source.Status{Tried: true}, &healthy
+	r.Families[inet.IPv4].Verdict = verdict.Verdict{Ground: verdict.NoneOverdue, Evidence: []verdict.Evidence{verdict.FromAPI}}
+	edit(r, m)
+	f := &r.Families[inet.IPv6]
+	f.AsOf, f.Mismatches = now, []*compare.Mismatch{m}
+	f.IPFamily, f.Judged = inet.IPv6, dataplane.BackendLegacy
+	f.Ground, f.Wrong, f.Reasons = verdict.Overdue, f.Mismatches, []service.Reason{m.Reason}
+	f.Lag = now.Sub(m.Since)
+	return r
+}
+
+func get(t *testing.T, r *report.Report, target string) string {
+	w := httptest.NewRecorder()
+	Handler(func() *report.Report { return r }).ServeHTTP(w, httptest.NewRequestWithContext(t.Context(), http.MethodGet, target, nil))
+	return w.Body.String()
+}
+
+func text(t *testing.T, r *report.Report) string {
+	var b strings.Builder
+	if err := WriteText(&b, r); err != nil {
+		t.Fatal(err)
+	}
+	return b.String()
+}
+
+func TestTheFirstScreenAnswersThePage(t *testing.T) {
+	r := staleReport(func(*report.Report, *compare.Mismatch) {})
+	header, _, _ := strings.Cut(get(t, r, "/status"), "</header>")
+	for _, want := range []string{
+		"node-17: IPv6 has been stale for 14 min", "shop/cart:https (ClusterIP [fd00:96::1]:443/TCP) still sends to [fd00::9]:8443, removed at ",
+		"IPv4 is correct", "kube-proxy reports healthy", "Restarting kube-proxy should fix this",
+	} {
+		if !strings.Contains(header, want) || !strings.Contains(text(t, r), want) {
+			t.Errorf("%q is missing from the page's header, or from\n%s", want, text(t, r))
+		}
+	}
+}
+
+func TestWhenARestartWillNotHelp(t *testing.T) {
+	for want, edit := range map[string]func(*report.Report, *compare.Mismatch){
+		"will not fix this: another program's rule": func(_ *report.Report, m *compare.Mismatch) { m.Culprit.Chain = "X" },
+		"will not fix this: it is not the one": func(_ *report.Report, m *compare.Mismatch) {
+			m.Reason, m.Leftover = service.Shadowed, dataplane.BackendIPTNFT
+		},
+		"its writes fail": func(r *report.Report, _ *compare.Mismatch) { r.Families[inet.IPv6].SyncsFailing = true },
+		"--hostname-override": func(r *report.Report, _ *compare.Mismatch) {
+			r.KubeProxy.Proxy.Config = &service.ProxyConfig{NodeName: "other"}
+		},
+	} {
+		if got := text(t, staleReport(edit)); !strings.Contains(got, want) {
+			t.Errorf("%q is missing from\n%s", want, got)
+		}
+	}
+}
+
+func TestTextFromTheKernelStaysText(t *testing.T) {
+	const hostile = "<script>\x1b[2J\n\u202e"
+	r := staleReport(func(r *report.Report, m *compare.Mismatch) {
+		r.Node, m.PortName, m.Culprit.Chain = hostile, hostile, hostile
+	})
+	if page := get(t, r, "/status"); strings.Contains(page, "<script") || !strings.Contains(page, "&lt;script&gt;") {
+		t.Errorf("the page does not escape it:\n%s", page)
+	}
+	if got := text(t, r); strings.ContainsAny(got, "\x1b\u202e") || !strings.Contains(got, `\x1b[2J\n`) {
+		t.Errorf("the text does not escape it: %q", got)
+	}
+	var decoded struct{ Node string }
+	if err := json.Unmarshal([]byte(get(t, r, "/status?format=json")), &decoded); err != nil || decoded.Node != hostile {
+		t.Errorf("JSON gives %q, %v", decoded.Node, err)
+	}
+}
+
+func TestPublicMessagesNameNoService(t *testing.T) {
+	const chain = "service-ULMVA6XW-top-secret/cart/tcp/"
+	obstacle := &service.Obstacle{
+		What: "a lookup in set my-top-secret/cart", Rule: ruleset.RuleRef{Chain: chain, Position: 1}, Comment: "top-secret/cart",
+	}
+	for ground := verdict.Starting; ground <= verdict.NothingServed; ground++ {
+		r := staleReport(func(_ *report.Report, m *compare.Mismatch) { m.Service.Namespace = "top-secret" })
+		r.Host, r.Saved = &network.Host{}, &snapshot.Saved{Partial: inet.PerFamily[string]{"", "partial"}}
+		f := &r.Families[inet.IPv6]
+		f.Ground, f.Obstacle, f.Fault, f.Err = ground, obstacle, &compare.Fault{}, errors.New("read "+chain)
+		if got := Message(r, f); got == "" || strings.Contains(got, "secret") {
+			t.Errorf("ground %d has the message %q", ground, got)
+		}
+		if f.Wrong = nil; !strings.Contains(Detail(r, f), "top-secret/cart") {
+			t.Errorf("ground %d has the detail %q", ground, Detail(r, f))
+		}
+	}
+}
+
+func TestThePageGroupsThousandsOfMismatches(t *testing.T) {
+	r := staleReport(func(*report.Report, *compare.Mismatch) {})
+	f := &r.Families[inet.IPv6]
+	for i := range 4999 {
+		m := *f.Mismatches[0]
+		m.Service.Name, m.Frontend.Port = fmt.Sprint("app-", i%100), uint16(i)
+		f.Mismatches = append(f.Mismatches, &m)
+	}
+	page := get(t, r, "/status")
+	for _, want := range []string{"5000 stale_endpoint", "with 49 more frontends of this Service", "And 51 more groups"} {
+		if !strings.Contains(page, want) || len(page) > 32<<10 {
+			t.Errorf("a page of %d bytes, in which %q is wanted", len(page), want)
+		}
+	}
+}

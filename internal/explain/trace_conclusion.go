@@ -1,0 +1,219 @@
+package explain
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"proxyhealth_exporter/internal/compare"
+	"proxyhealth_exporter/internal/follow"
+	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/trace"
+	"proxyhealth_exporter/internal/verdict"
+)
+
+// conclusion says what becomes of a connection, and why that is right or wrong.
+func (w *traceWords) conclusion(t *follow.Trace) string {
+	got := fate(t.Outcome.Verdicts, t.Outcome.Endpoints, shownEndpoints)
+	if t.Outcome.Affinity > 0 {
+		got += ", with affinity for " + span(t.Outcome.Affinity)
+	}
+	switch t.Result {
+	case follow.Wrong:
+		return "the frontend " + whatIsWrong(w.Report, &compare.Mismatch{Diff: t.Diff, Leftover: t.Leftover})
+	case follow.Blocked:
+		i := slices.IndexFunc(t.Ends, func(e trace.End) bool { return e.Block != nil })
+		some := "the connection"
+		if slices.ContainsFunc(t.Ends, func(e trace.End) bool { return e.Block == nil }) {
+			some = "a connection to " + t.Ends[i].Endpoint.String()
+		}
+		if t.Doubt != follow.NoDoubt {
+			return some + " is " + obstruction(t.Ends[i])
+		}
+		return fmt.Sprintf("kube-proxy's rules are not at fault, but %s is %s", some, obstruction(t.Ends[i]))
+	case follow.Unknown:
+		if t.Doubt == follow.FamilyUnknown && len(t.Ends) == 0 {
+			return blindness(w.Report, t.Family())
+		}
+		return got + "; " + w.doubt(t)
+	default:
+		if why := rationale(t.Why); why != "" {
+			return got + ": " + why
+		}
+		return got
+	}
+}
+
+func (w *traceWords) doubt(t *follow.Trace) string {
+	switch t.Doubt {
+	case follow.NoAPI:
+		return "without the API's objects, there is nothing to compare that with"
+	case follow.Untraceable:
+		return fmt.Sprintf("that is uncertain, because %s can't be judged in chain %s", t.Obstacle.What,
+			t.Obstacle.Rule.Chain)
+	case follow.NoService:
+		return "no Service has this address, port and protocol on this node"
+	case follow.Ignored:
+		return "it is not judged, because of --health.ignore-service or kube-proxy's excludeCIDRs"
+	case follow.PartlySaved:
+		return "that is uncertain, because the files leave out the filter table or the Service"
+	default:
+		return "that is uncertain: " + blindness(w.Report, t.Family())
+	}
+}
+
+// blindness says why a family is unknown.
+func blindness(r *report.Report, family inet.Family) string {
+	f := &r.Families[family]
+	if f.State() != verdict.Unknown { // it is stale by its structure alone
+		return "the API could not be read"
+	}
+	if detail := Detail(r, f); detail != "" {
+		return Message(r, f) + " (" + detail + ")"
+	}
+	return Message(r, f)
+}
+
+// NothingToTrace says why a target has no frontend.
+func NothingToTrace(all *follow.Traces) error {
+	text := fmt.Sprintf("no rules are called for or programmed for %v", all.Target)
+	if all.Client != nil && all.Client.Addr.IsValid() {
+		text += fmt.Sprintf(" in %v, the family of --from", inet.FamilyOf(all.Client.Addr))
+	}
+	unknown := slices.IndexFunc(all.Report.Families[:], func(f report.Family) bool {
+		return f.State() == verdict.Unknown && f.Ground != verdict.RulesNotSaved &&
+			(!all.Target.Addr.IsValid() || f.IPFamily.Has(all.Target.Addr))
+	})
+	switch {
+	case len(all.Near) > 0:
+		text += "; " + near(all)
+	case unknown >= 0:
+		text = fmt.Sprintf("can't find %v: %s", all.Target, blindness(all.Report, inet.Family(unknown)))
+	case !all.Target.Addr.IsValid():
+		text += "; it may be headless, or misspelt"
+	}
+	return errors.New(printable(text))
+}
+
+// near lists what there is in place of a target that doesn't exist.
+func near(all *follow.Traces) string {
+	const shown = 5
+	var names []string
+	for _, r := range all.Near {
+		names = append(names, fmt.Sprintf("%s at %d/%v", portName(r.Owner), r.Frontend.Port, r.Frontend.Protocol))
+	}
+	slices.Sort(names)
+	if names = slices.Compact(names); len(names) > shown {
+		names = append(names[:shown], fmt.Sprintf("%d more", len(names)-shown))
+	}
+	return "there is only " + joinAnd(names)
+}
+
+func traceNotes(all *follow.Traces) (notes []string) {
+	if len(all.Near) > 0 && all.Frontends[0][0].Doubt == follow.NoService {
+		notes = append(notes, "at this address "+near(all))
+	}
+	if all.Report.Host == nil {
+		notes = append(notes, "the node's interfaces, routes and settings are not known, and are taken to be in order")
+	}
+	return append(notes, all.Report.Notes...)
+}
+
+// rationale says why a right outcome is right.
+func rationale(r follow.Rationale) string {
+	policy := "internalTrafficPolicy: Local"
+	if r.External {
+		policy = "externalTrafficPolicy: Local"
+	}
+	switch r.Ground {
+	case follow.ReadyEndpoints:
+		return "every ready endpoint is used"
+	case follow.TerminatingEndpoints:
+		return "no endpoint that it may use is ready, so those that serve while they terminate are used"
+	case follow.LocalEndpoints:
+		return policy + ", so only the endpoints on this node are used"
+	case follow.PolicyBypassed:
+		return policy + ", but kube-proxy lets this client use other nodes' endpoints"
+	case follow.HintedEndpoints:
+		return "topology hints pick these for this node"
+	case follow.HintsIgnored:
+		return "every ready endpoint is used, although topology hints name fewer"
+	case follow.NoLocalEndpoints:
+		return policy + ", and no endpoint is on this node"
+	case follow.NoEndpoints:
+		return "the Service has no ready endpoint for this port"
+	case follow.OutsideSourceRanges:
+		return "the client is outside loadBalancerSourceRanges (" + fewPrefixes(r.Allowed) + ")"
+	case follow.NotServed:
+		return "not every version of kube-proxy serves this address"
+	default:
+		return ""
+	}
+}
+
+func fewPrefixes(prefixes []netip.Prefix) string {
+	const shown = 3
+	var names []string
+	for _, p := range prefixes[:min(len(prefixes), shown)] {
+		names = append(names, p.String())
+	}
+	if len(prefixes) > shown {
+		names = append(names, fmt.Sprintf("%d more", len(prefixes)-shown))
+	}
+	return strings.Join(names, ", ")
+}
+
+// obstruction says what stops a branch that is blocked, as in "stopped by ...".
+func obstruction(e trace.End) string {
+	b := e.Block
+	switch b.Cause {
+	case service.CauseForwardingOff:
+		return "not forwarded, because " + b.Setting + " is 0"
+	case service.CauseBridgeNetfilterOff:
+		return "left with untranslated replies, because " + b.Setting + " is 0"
+	case service.CauseNoRoute:
+		if b.ToFrontend {
+			return "never sent, because the node has no route to the Service's address"
+		}
+		return "lost, because the node has no route to the endpoint"
+	default:
+	}
+	what := "another program's rule"
+	switch {
+	case e.Policy:
+		what = "a network policy's rule"
+	case b.Rule.Position == 0:
+		what = "the policy"
+	}
+	if b.Reply {
+		what += " for its reply"
+	}
+	return fmt.Sprintf("stopped by %s in chain %s of table %s", what, b.Rule.Chain, b.Rule.Table.Name)
+}
+
+// ending says what becomes of one branch, or of several that differ only in their endpoint.
+func (w *traceWords) ending(t *follow.Trace, e trace.End, endpoints string) string {
+	var text string
+	switch {
+	case e.Block != nil && e.Endpoint.IsValid():
+		return "translated to " + endpoints + ", then " + obstruction(e)
+	case e.Block != nil:
+		return obstruction(e)
+	case e.Verdict == service.Forward && e.Masquerade:
+		text = "sent to " + endpoints + ", masqueraded"
+	case e.Verdict == service.Forward:
+		text = "sent to " + endpoints + ", keeping the client's address"
+	case e.Endpoint.IsValid():
+		text = "translated to " + endpoints + ", then " + fate(e.Verdict, nil, 0)
+	default:
+		text = fate(e.Verdict, nil, 0)
+	}
+	if t.Result == follow.Wrong && t.Doubt == follow.NoDoubt && !t.Wanted(e) {
+		text += " (NOT WANTED)"
+	}
+	return text
+}

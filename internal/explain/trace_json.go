@@ -1,0 +1,125 @@
+package explain
+
+import (
+	"context"
+	"encoding/json"
+	"io"
+	"net/netip"
+
+	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/follow"
+	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/service"
+)
+
+type traceItem struct {
+	Family string `json:"ip_family"`
+	// From is the origin, or the address that stands in its place.
+	From     string     `json:"from"`
+	To       string     `json:"to"`
+	Service  string     `json:"service"`
+	PortName string     `json:"port_name"`
+	Kind     string     `json:"kind,omitempty"`
+	Origin   string     `json:"origin"`
+	Source   netip.Addr `json:"source"`
+	// Correct is nil when the trace can't tell.
+	Correct     *bool          `json:"correct"`
+	Reason      service.Reason `json:"reason,omitempty"`
+	Description string         `json:"description"`
+	Steps       []stepItem     `json:"steps"`
+	Outcomes    []outcomeItem  `json:"outcomes"`
+}
+
+type stepItem struct {
+	Backend  string  `json:"backend"`
+	Table    string  `json:"table"`
+	Chain    string  `json:"chain"`
+	Rule     string  `json:"rule"`
+	Element  string  `json:"element,omitempty"`
+	Action   string  `json:"action"`
+	Hook     string  `json:"hook"`
+	Position int     `json:"position,omitempty"`
+	Handle   uint64  `json:"handle,omitempty"`
+	Share    float64 `json:"share"`
+	Reply    bool    `json:"reply,omitempty"`
+	Assumed  string  `json:"assumed,omitempty"`
+	Wrong    bool    `json:"wrong,omitempty"`
+}
+
+type outcomeItem struct {
+	Verdict    string         `json:"verdict"`
+	Endpoint   netip.AddrPort `json:"endpoint,omitzero"`
+	Masquerade bool           `json:"masquerade"`
+	Share      float64        `json:"share"`
+	Wanted     *bool          `json:"wanted"`
+	BlockedBy  service.Cause  `json:"blocked_by,omitempty"`
+	RealServer string         `json:"real_server,omitempty"`
+	Steps      []int          `json:"steps"`
+}
+
+// WriteTraceJSON writes every trace, with every branch.
+func WriteTraceJSON(ctx context.Context, w io.Writer, all *follow.Traces, rules *ruletext.Book) error {
+	words := newTraceWords(ctx, all, rules)
+	out := struct {
+		Traces []traceItem `json:"traces"`
+		Notes  []string    `json:"notes"`
+	}{Notes: append([]string{}, traceNotes(all)...)}
+	for _, traces := range all.Frontends {
+		for _, t := range traces {
+			out.Traces = append(out.Traces, words.item(t))
+		}
+	}
+	e := json.NewEncoder(w)
+	e.SetIndent("", "  ")
+	e.SetEscapeHTML(false) // so that a rule reads as its tool prints it
+	return e.Encode(out)
+}
+
+func (w *traceWords) item(t *follow.Trace) traceItem {
+	item := traceItem{
+		Family: t.Family().String(), From: originFlag(t.Origin), To: frontendName(t.Frontend),
+		Service: t.Service.String(), PortName: t.PortName, Origin: originFlag(t.Origin), Source: t.Source,
+		Reason: t.Diff.Reason, Description: w.conclusion(t), Steps: []stepItem{}, Outcomes: []outcomeItem{},
+	}
+	if t.Asked {
+		item.From = t.Source.String()
+	}
+	if t.Known {
+		item.Kind = t.Kind.String()
+	}
+	if t.Result != follow.Unknown {
+		item.Correct = new(t.Result == follow.Right)
+	}
+	for _, s := range t.Steps {
+		item.Steps = append(item.Steps, stepItem{
+			Backend: string(backendName(w.Report, dataplane.ToolOf(s.Rule.Table))), Table: s.Rule.Table.Name,
+			Chain: s.Rule.Chain, Hook: s.Hook.String(),
+			Rule: w.rule(s), Element: element(s), Action: stepAction(s), Position: s.Rule.Position,
+			Handle: s.Rule.Handle,
+			Share:  s.Share, Reply: s.Reply, Assumed: assumption(s),
+		})
+	}
+	for _, e := range t.Ends {
+		outcome := outcomeItem{
+			Verdict: verdictWord(e.Verdict), Endpoint: e.Endpoint, Masquerade: e.Masquerade, Share: e.Share,
+			RealServer: realServer(t, e), Steps: append([]int{}, e.Steps...),
+		}
+		if t.Doubt == follow.NoDoubt {
+			outcome.Wanted = new(t.Wanted(e))
+		}
+		if e.Block != nil {
+			outcome.BlockedBy = e.Block.Cause
+		}
+		if i := t.FaultyStep(e); i != follow.NoStep {
+			item.Steps[i].Wrong = true
+		}
+		item.Outcomes = append(item.Outcomes, outcome)
+	}
+	return item
+}
+
+func verdictWord(v service.Verdicts) string {
+	return map[service.Verdicts]string{
+		service.Forward: "forward", service.Reject: "reject", service.Drop: "drop", service.Pass: "none",
+	}[v]
+}

@@ -1,0 +1,154 @@
+package explain
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/follow"
+	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/trace"
+)
+
+// traceWords words the steps and conclusions of traces, for text and JSON alike.
+type traceWords struct {
+	*follow.Traces
+	rules *ruletext.Book
+	ctx   context.Context
+	// lines keeps each rule's shortened text, since a rule that picks among 5,000 endpoints is in 5,000 steps.
+	lines map[ruleset.RuleRef]string
+}
+
+func newTraceWords(ctx context.Context, all *follow.Traces, rules *ruletext.Book) *traceWords {
+	return &traceWords{Traces: all, rules: rules, ctx: ctx, lines: map[ruleset.RuleRef]string{}}
+}
+
+// rule returns a step's line in the output of its backend's tool.
+func (w *traceWords) rule(s trace.Step) string {
+	switch {
+	case follow.IsGap(s) && s.Hook == ruleset.Postrouting:
+		return "[no rule in the postrouting hook masquerades the connection]"
+	case follow.IsGap(s):
+		return fmt.Sprintf("[nothing in the %v hook leads to kube-proxy's rules]", s.Hook)
+	case s.Rule.Table.Engine == ruleset.IPVS:
+		if _, found := s.Action.(*ruleset.Balance); found {
+			return ruletext.VirtualServer(s.Packet)
+		}
+		return "[no virtual server matches]"
+	case s.Rule.Position == 0 && (s.Action == ruleset.Drop || s.Action == ruleset.Accept):
+		return ruletext.Policy(s.Rule, s.Action == ruleset.Drop)
+	case s.Rule.Position == 0:
+		return "[no rule takes the connection]"
+	}
+	ref := s.Rule
+	if _, ok := w.lines[ref]; !ok {
+		w.lines[ref] = shorten(w.rules.Text(w.ctx, ref))
+	}
+	return w.lines[ref]
+}
+
+// shorten cuts a long list in braces. What comes before the cut can still be searched for.
+func shorten(rule string) string {
+	const most, kept = 16, 2
+	head, rest, _ := strings.Cut(rule, " { ")
+	list, tail, _ := strings.Cut(rest, " }")
+	members := strings.Split(list, ", ")
+	if len(members) <= most {
+		return rule
+	}
+	return fmt.Sprintf("%s { %s, … %d more }%s", head, strings.Join(members[:kept], ", "), len(members)-kept, tail)
+}
+
+// element returns the element of a map that a step found.
+func element(s trace.Step) string {
+	if s.Element == nil || s.Rule.Table.Engine == ruleset.IPVS {
+		return ""
+	}
+	return ruletext.Element(s.Lookup.Fields, s.Element)
+}
+
+// realServer returns the line of the server that IPVS picked for a branch, if it did.
+func realServer(t *follow.Trace, e trace.End) string {
+	for _, i := range e.Steps {
+		if b, ok := t.Steps[i].Action.(*ruleset.Balance); ok && slices.Contains(b.Servers, e.Endpoint) {
+			return ruletext.RealServer(t.Steps[i].Packet, b, slices.Index(b.Servers, e.Endpoint))
+		}
+	}
+	return ""
+}
+
+func stepAction(s trace.Step) string {
+	if s.Skipped {
+		return "skip"
+	}
+	switch a := s.Action.(type) {
+	case ruleset.Jump:
+		return "jump " + string(a)
+	case ruleset.Goto:
+		return "goto " + string(a)
+	case ruleset.DNAT:
+		if to := netip.AddrPort(a); !to.Addr().IsValid() {
+			return "redirect"
+		} else if to.Port() == 0 {
+			return "dnat " + to.Addr().String()
+		}
+		return "dnat " + netip.AddrPort(a).String()
+	case ruleset.DNATRange:
+		return fmt.Sprintf("dnat %v-%v", a.From, a.To)
+	case *ruleset.Balance:
+		if len(a.Servers) == 0 {
+			return "reject"
+		}
+		return "balance"
+	case ruleset.Verdict:
+		return map[ruleset.Verdict]string{
+			ruleset.Continue: "continue", ruleset.Accept: "accept", ruleset.Drop: "drop", ruleset.Reject: "reject",
+			ruleset.Return: "return", ruleset.Masquerade: "masquerade",
+		}[a]
+	case nil:
+		if s.Rule.Position == 0 {
+			return "return"
+		}
+		return "continue"
+	}
+	return "unknown"
+}
+
+// assumption says what had to be assumed at a step, if anything.
+func assumption(s trace.Step) string {
+	switch {
+	case s.Assumed == "":
+		return ""
+	case s.Skipped:
+		return "assumed not to match: " + s.Assumed
+	}
+	return "assumed to match: " + s.Assumed
+}
+
+// listCommand returns the command that lists a rule's table.
+func (w *traceWords) listCommand(ref ruleset.RuleRef) string {
+	program, family := "iptables", "ip"
+	if ref.Table.Family == inet.IPv6 {
+		program, family = "ip6tables", "ip6"
+	}
+	if ref.Table.Dual {
+		family = "inet"
+	}
+	switch backendName(w.Report, dataplane.ToolOf(ref.Table)) {
+	case dataplane.BackendIPVS:
+		return "ipvsadm --save -n"
+	case dataplane.BackendLegacy:
+		return program + "-legacy-save -t " + ref.Table.Name
+	case dataplane.BackendIPTNFT:
+		return program + "-nft-save -t " + ref.Table.Name
+	case dataplane.BackendNFTables:
+		return "nft list table " + family + " " + ref.Table.Name
+	default: // a dump that doesn't say which iptables made it
+		return program + "-save -t " + ref.Table.Name
+	}
+}

@@ -1,0 +1,104 @@
+// Package explain explains a report to a person: as a page, as text and as JSON.
+// Names and comments come from the cluster and the kernel, and are never trusted.
+package explain
+
+import (
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+
+	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/service"
+)
+
+// count gives a number with the right one of two forms.
+func count(n int, one, many string) string {
+	if n == 1 {
+		return "1 " + one
+	}
+	return fmt.Sprintf("%d %s", n, many)
+}
+
+// printable escapes whatever could move a terminal's cursor or reorder its text.
+func printable(s string) string {
+	var b strings.Builder
+	for _, r := range s {
+		if unicode.IsPrint(r) {
+			b.WriteRune(r)
+		} else {
+			b.WriteString(strings.Trim(strconv.QuoteRuneToASCII(r), "'"))
+		}
+	}
+	return b.String()
+}
+
+func span(d time.Duration) string {
+	switch {
+	case d < 2*time.Minute:
+		return fmt.Sprintf("%d s", int(d.Seconds()))
+	case d < 2*time.Hour:
+		return fmt.Sprintf("%d min", int(d.Minutes()))
+	case d < 48*time.Hour && d%time.Hour < time.Minute:
+		return fmt.Sprintf("%d h", int(d.Hours()))
+	case d < 48*time.Hour:
+		return fmt.Sprintf("%d h %d min", int(d.Hours()), int(d.Minutes())%60)
+	}
+	return fmt.Sprintf("%d days", int(d.Hours())/24)
+}
+
+func clock(t time.Time) string {
+	if time.Since(t) > 12*time.Hour {
+		return t.UTC().Format("2006-01-02 15:04 UTC")
+	}
+	return t.UTC().Format("15:04:05 UTC")
+}
+
+// few lists up to limit endpoints.
+func few(endpoints []netip.AddrPort, limit int) string {
+	var names []string
+	for _, e := range endpoints[:min(len(endpoints), limit)] {
+		names = append(names, e.String())
+	}
+	if more := len(endpoints) - limit; more > 0 {
+		return fmt.Sprintf("%s and %d more", strings.Join(names, ", "), more)
+	}
+	return strings.Join(names, ", ")
+}
+
+func portName(o service.Owner) string {
+	switch {
+	case o.Service.IsZero():
+		return "an unknown Service"
+	case o.PortName == "":
+		return o.Service.String()
+	}
+	return o.Service.String() + ":" + o.PortName
+}
+
+func frontendName(fe service.Frontend) string {
+	if fe.Addr == service.Placeholder(inet.FamilyOf(fe.Addr)) {
+		return fmt.Sprintf("*:%d/%v", fe.Port, fe.Protocol)
+	}
+	return fe.String()
+}
+
+// fate says what happens to traffic, as in "rejected".
+func fate(verdicts service.Verdicts, endpoints []netip.AddrPort, limit int) string {
+	var parts []string
+	if verdicts&service.Forward != 0 {
+		parts = append(parts, "sent to "+few(endpoints, limit))
+	}
+	if verdicts&service.Reject != 0 {
+		parts = append(parts, "rejected")
+	}
+	if verdicts&service.Drop != 0 {
+		parts = append(parts, "dropped")
+	}
+	if verdicts&service.Pass != 0 {
+		parts = append(parts, "left untranslated")
+	}
+	return strings.Join(parts, " or ")
+}

@@ -1,0 +1,185 @@
+// Package network describes a node's addresses, routes and forwarding settings
+// as a plain value, so that a connection is judged alike live and from a file.
+//
+// A value is immutable once published. Its reader keeps the pointer to a Host,
+// and to each Stack, for as long as it is unchanged. A nil Host or Stack is one
+// of which nothing is known: every method accepts it, and reports no obstacle.
+package network
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+
+	"proxyhealth_exporter/internal/inet"
+)
+
+// Host is the network of one node.
+type Host struct {
+	IPv4 *Stack `json:"ipv4,omitempty"`
+	IPv6 *Stack `json:"ipv6,omitempty"`
+	// Replacement is a program on the node that can do kube-proxy's work, or
+	// empty. It may also be running beside kube-proxy.
+	Replacement Replacement `json:"replacement,omitempty"`
+}
+
+// Replacement names a program that can stand in for kube-proxy.
+type Replacement string
+
+// The replacements that a node can show.
+const (
+	Cilium        Replacement = "Cilium"
+	OVNKubernetes Replacement = "OVN-Kubernetes"
+)
+
+// Stack is one IP family's part of a [Host].
+type Stack struct {
+	// Disabled is set when the kernel was built or booted without the family.
+	Disabled bool `json:"disabled,omitempty"`
+	// Own lists the node's addresses in order, without loopback and IPv6 link-local ones, or those in Bound.
+	Own []Address `json:"own,omitempty"`
+	// Bound lists, in order, the Service addresses that IPVS mode has bound to its dummy interface.
+	Bound []netip.Addr `json:"bound,omitempty"`
+	// Pods is nil on a node that shows no pods of its own, and Outside on one without an address.
+	Pods    *Entrance `json:"pods,omitempty"`
+	Outside *Entrance `json:"outside,omitempty"`
+	// Indexes holds the kernel's index of each interface that the stack names, but for those of single pods.
+	Indexes map[string]uint32 `json:"interface_indexes,omitempty"`
+	// NotForwarding lists, in order, the interfaces whose arriving packets are not forwarded.
+	NotForwarding []string `json:"not_forwarding,omitempty"`
+	// GlobalForwardingOff is the state of the sysctl that sets them all. Single interfaces may forward in spite of it.
+	GlobalForwardingOff bool `json:"global_forwarding_off,omitempty"`
+
+	// The routes of a packet that the node sends, or that arrives by an Entrance.
+	// They are what they would be with forwarding on.
+	FromNode    Routes `json:"from_node,omitempty"`
+	FromPods    Routes `json:"from_pods,omitempty"`
+	FromOutside Routes `json:"from_outside,omitempty"`
+}
+
+// Address is an address of the node.
+type Address struct {
+	Addr      netip.Addr `json:"address"`
+	Interface string     `json:"interface"`
+}
+
+// Entrance is the interface by which a kind of client reaches the node.
+type Entrance struct {
+	// Interface is the name that netfilter sees: for pods on a bridge, the bridge's.
+	Interface string `json:"interface"`
+	// PerPod is set when each pod has its own interface. Interface is then one
+	// of them, and a rule that names it in full singles out a pod.
+	PerPod bool `json:"per_pod,omitempty"`
+	// Client is an address behind Interface, with which the routes were looked up. It may be zero.
+	Client netip.Addr `json:"client,omitzero"`
+	// ForwardingOff is the sysctl that keeps every such client's packets from being forwarded, or empty.
+	ForwardingOff string `json:"forwarding_off,omitempty"`
+	// Bridge is set when pods share a Linux bridge.
+	Bridge bool `json:"bridge,omitempty"`
+	// BridgeNetfilterOff is the sysctl that makes traffic across that bridge skip netfilter, or empty.
+	BridgeNetfilterOff string `json:"bridge_netfilter_off,omitempty"`
+}
+
+// Of returns a family's stack, or nil.
+func (h *Host) Of(f inet.Family) *Stack {
+	switch {
+	case h == nil:
+		return nil
+	case f == inet.IPv4:
+		return h.IPv4
+	}
+	return h.IPv6
+}
+
+// Addresses returns the node's own addresses of both families, in order, without link-local ones.
+func (h *Host) Addresses() []netip.Addr {
+	var addrs []netip.Addr
+	for _, f := range inet.Families() {
+		for _, a := range h.Of(f).known().Own {
+			if a.Addr.IsGlobalUnicast() {
+				addrs = append(addrs, a.Addr)
+			}
+		}
+	}
+	return slices.Compact(addrs)
+}
+
+func (s *Stack) known() *Stack {
+	if s == nil {
+		return &Stack{}
+	}
+	return s
+}
+
+// IsDisabled reports whether the kernel is known to lack the family.
+func (s *Stack) IsDisabled() bool { return s.known().Disabled }
+
+// InterfaceOf returns the interface that holds one of the node's own addresses, or "".
+func (s *Stack) InterfaceOf(a netip.Addr) string {
+	own := s.known().Own
+	if i, ok := slices.BinarySearchFunc(own, a, func(o Address, a netip.Addr) int { return o.Addr.Compare(a) }); ok {
+		return own[i].Interface
+	}
+	return ""
+}
+
+// IndexOf returns an interface's index, or zero if that is not known.
+func (s *Stack) IndexOf(name string) uint32 { return s.known().Indexes[name] }
+
+// IsBound reports whether IPVS mode has bound an address.
+func (s *Stack) IsBound(a netip.Addr) bool {
+	_, ok := slices.BinarySearchFunc(s.known().Bound, a, netip.Addr.Compare)
+	return ok
+}
+
+// Forwards reports whether packets that arrive by an interface can be forwarded.
+func (s *Stack) Forwards(name string) bool {
+	_, off := slices.BinarySearch(s.known().NotForwarding, name)
+	return !off
+}
+
+// ForwardingSetting returns the sysctl that keeps an interface from forwarding, or "" if it forwards.
+func (s *Stack) ForwardingSetting(f inet.Family, name string) string {
+	switch {
+	case s.Forwards(name):
+		return ""
+	case f == inet.IPv6:
+		return "net.ipv6.conf.all.forwarding"
+	case s.GlobalForwardingOff:
+		return "net.ipv4.ip_forward"
+	}
+	return "net.ipv4.conf." + strings.ReplaceAll(name, ".", "/") + ".forwarding"
+}
+
+// ForwardingOff returns the sysctl that stops forwarding for pods or the outside, or "".
+func (s *Stack) ForwardingOff() string {
+	for _, origin := range []Origin{Pod, Outside} {
+		if e := s.Entrance(origin); e != nil && e.ForwardingOff != "" {
+			return e.ForwardingOff
+		}
+	}
+	return ""
+}
+
+// Origin is where a connection comes from.
+type Origin uint8
+
+// The origins.
+const (
+	Node Origin = iota
+	Pod
+	Outside
+)
+
+// Entrance returns where an origin's packets arrive, or nil.
+func (s *Stack) Entrance(from Origin) *Entrance {
+	return [...]*Entrance{Pod: s.known().Pods, Outside: s.known().Outside}[from]
+}
+
+// Route returns what the kernel does with a packet for an address.
+func (s *Stack) Route(from Origin, to netip.Addr) Route { return s.routes(from).To(to) }
+
+func (s *Stack) routes(from Origin) Routes {
+	s = s.known()
+	return [...]Routes{Node: s.FromNode, Pod: s.FromPods, Outside: s.FromOutside}[from]
+}

@@ -1,0 +1,151 @@
+package service
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/cespare/xxhash/v2"
+
+	"proxyhealth_exporter/internal/ruleset"
+)
+
+// PartialAffinity is the affinity of endpoints that don't all keep their clients alike.
+const PartialAffinity time.Duration = -1
+
+// Outcome is what the kernel does with a frontend's traffic from some source.
+type Outcome struct {
+	// Endpoints is sorted, and Sum is its [SumOf].
+	Endpoints []netip.AddrPort
+	Sum       uint64
+	Affinity  time.Duration
+	// Taker is another program's rule that decides the packet's fate, or nil.
+	Taker *ruleset.RuleRef
+	// StoppedBy is the rule or policy that stops a connection which kube-proxy's filter rules should pass, or nil.
+	StoppedBy *ruleset.RuleRef
+	// Interferer is another program's rule that keeps the packet from kube-proxy's NAT rules, or wipes their mark.
+	Interferer *ruleset.RuleRef
+	// noHairpin has a bit set for each endpoint whose connection to itself would not be masqueraded.
+	noHairpin []byte
+	Verdicts  Verdicts
+	// Dispatched is set when the packet meets a rule of kube-proxy's for this
+	// very frontend, and Handled when such a rule leads to the verdict. A
+	// catch-all, such as the drop of unallocated ClusterIPs, is neither.
+	Dispatched, Handled bool
+	// Displaced is set when kube-proxy's rules would forward what the Taker takes.
+	Displaced bool
+	// ByRanges is set when StoppedBy is one of the drops with which IPVS mode enforces source ranges.
+	ByRanges bool
+	// Late is set when the packet is stopped untranslated, at a point where the node's mode has translated its own.
+	Late bool
+	// Masqueraded is set when kube-proxy's rules rewrite the source of some connections, and Unmasqueraded
+	// when no rule does for some. Connections whose source would stay as it is count for neither.
+	Masqueraded, Unmasqueraded bool
+	// MarkIgnored is set when some that kube-proxy has marked for masquerading don't get it.
+	MarkIgnored bool
+	// Uneven is set when an endpoint's share is under half, or over double, an even one.
+	Uneven bool
+	// Skewed is set when IPVS reaches some endpoint without NAT.
+	Skewed bool
+}
+
+// SetNoHairpin notes that the i-th of n endpoints can't connect to itself.
+func (o *Outcome) SetNoHairpin(i, n int) {
+	if o.noHairpin == nil {
+		o.noHairpin = make([]byte, (n+7)/8)
+	}
+	o.noHairpin[i/8] |= 1 << (i % 8)
+}
+
+// lacksHairpin reports whether an endpoint gets traffic, and would get its own unmasqueraded.
+func (o *Outcome) lacksHairpin(endpoint netip.AddrPort) bool {
+	i, found := slices.BinarySearchFunc(o.Endpoints, endpoint, netip.AddrPort.Compare)
+	return found && o.noHairpin != nil && o.noHairpin[i/8]&(1<<(i%8)) != 0
+}
+
+// Equal reports whether two outcomes send connections to the same places.
+func (o *Outcome) Equal(p *Outcome) bool {
+	return o.Sum == p.Sum && o.Affinity == p.Affinity && o.Verdicts == p.Verdicts &&
+		o.Dispatched == p.Dispatched && o.Handled == p.Handled && o.Skewed == p.Skewed && sameRule(o.Taker, p.Taker)
+}
+
+// sameEffect reports whether two outcomes are equal, and treat connections alike on the way.
+func (o *Outcome) sameEffect(p *Outcome) bool {
+	return o.Equal(p) && o.Displaced == p.Displaced && o.Late == p.Late && o.Uneven == p.Uneven &&
+		o.Masqueraded == p.Masqueraded && o.Unmasqueraded == p.Unmasqueraded && o.MarkIgnored == p.MarkIgnored &&
+		slices.Equal(o.noHairpin, p.noHairpin) && sameRule(o.StoppedBy, p.StoppedBy)
+}
+
+// Identical reports whether two outcomes have the same effect, and name the same rules in the same places.
+func (o *Outcome) Identical(p *Outcome) bool {
+	return o.sameEffect(p) &&
+		same(o.Taker, p.Taker) && same(o.StoppedBy, p.StoppedBy) && same(o.Interferer, p.Interferer)
+}
+
+func same[T comparable](a, b *T) bool { return a == b || a != nil && b != nil && *a == *b }
+
+func sameRule(a, b *ruleset.RuleRef) bool {
+	return a == b || a != nil && b != nil && a.Table == b.Table && a.Chain == b.Chain && a.Sum == b.Sum
+}
+
+// SumOf is a digest of a set of endpoints, so that old sets need not be kept.
+func SumOf(endpoints []netip.AddrPort) (sum uint64) {
+	var buf [18]byte
+	for _, e := range endpoints {
+		b, _ := e.AppendBinary(buf[:0])
+		sum += xxhash.Sum64(b)
+	}
+	return sum
+}
+
+// Span is the outcome for the sources from an address up to the next span's.
+type Span struct {
+	From netip.Addr
+	*Outcome
+}
+
+// Actual is a frontend's row in the table traced from the kernel.
+type Actual struct {
+	// Outside and Pod each cover every source address, in order.
+	Outside, Pod []Span
+	Node         *Outcome
+	// Loopback is nil unless the frontend could be a NodePort that 127.0.0.1 serves too.
+	Loopback *Outcome
+	// Untraceable is a rule of kube-proxy's on the way that could not be judged, or nil.
+	Untraceable *Obstacle
+	// Blocks holds what stops every connection of an origin. [Blocks] picks those that count.
+	Blocks []Block
+	// Rival is another program's DNAT at the priority of kube-proxy's, which takes the frontend's
+	// traffic if the kernel happens to run it first. It is nil if there is none.
+	Rival *ruleset.RuleRef
+	// Redundant is set when the frontend is only rejected, and so is any unknown port of its address.
+	Redundant bool
+}
+
+// Any reports whether some outcome passes a test.
+func (a *Actual) Any(test func(*Outcome) bool) bool {
+	spanPasses := func(s Span) bool { return test(s.Outcome) }
+	return test(a.Node) || a.Loopback != nil && test(a.Loopback) ||
+		slices.ContainsFunc(a.Outside, spanPasses) || slices.ContainsFunc(a.Pod, spanPasses)
+}
+
+// Handled reports whether kube-proxy's rules forward, reject or drop any of the frontend's traffic.
+func (a *Actual) Handled() bool { return a.Any(func(o *Outcome) bool { return o.Handled }) }
+
+// Equal reports whether kube-proxy's rules have the same effect in two rows.
+func (a *Actual) Equal(b *Actual) bool {
+	return a.alike(b, (*Outcome).sameEffect) && (a.Untraceable == nil) == (b.Untraceable == nil)
+}
+
+// Identical reports whether two rows are the same in everything, blocks and the places of rules included.
+func (a *Actual) Identical(b *Actual) bool {
+	return a.alike(b, (*Outcome).Identical) &&
+		same(a.Untraceable, b.Untraceable) && same(a.Rival, b.Rival) && slices.Equal(a.Blocks, b.Blocks)
+}
+
+func (a *Actual) alike(b *Actual, equal func(o, p *Outcome) bool) bool {
+	sameSpan := func(s, t Span) bool { return s.From == t.From && equal(s.Outcome, t.Outcome) }
+	sameLoopback := a.Loopback == b.Loopback || a.Loopback != nil && b.Loopback != nil && equal(a.Loopback, b.Loopback)
+	return a.Redundant == b.Redundant && equal(a.Node, b.Node) && sameLoopback &&
+		slices.EqualFunc(a.Outside, b.Outside, sameSpan) && slices.EqualFunc(a.Pod, b.Pod, sameSpan)
+}
