@@ -28,7 +28,8 @@ func diffFlagSets(b lab.Backend, version string) [][]string {
 		{diffHidden},
 	}
 	if b != lab.NFTables { // nft refuses the wildcard that kube-proxy writes.
-		sets = append(sets, []string{"--detect-local-mode=InterfaceNamePrefix", "--pod-interface-name-prefix=pod", "--iptables-localhost-nodeports=false"})
+		sets = append(sets, []string{"--detect-local-mode=InterfaceNamePrefix", "--pod-interface-name-prefix=pod",
+			"--iptables-localhost-nodeports=false"})
 	}
 	if version >= "1.31" {
 		sets = append(sets, []string{"--nodeport-addresses=primary"})
@@ -92,7 +93,8 @@ func TestDifferentialLarge(t *testing.T) {
 	proxies := []lab.ProxyOptions{{Backend: lab.IPTablesNFT}}
 	if lab.Long() {
 		run.services, run.rounds, run.large = 40, 10, []inet.Family{inet.IPv4, inet.IPv6}
-		proxies = append(rigProxies(lab.ProxyOptions{}), lab.ProxyOptions{Backend: lab.IPTablesLegacy, Version: "1.29"})
+		proxies = append(everyBackend(lab.ProxyOptions{}),
+			lab.ProxyOptions{Backend: lab.IPTablesLegacy, Version: "1.29"})
 	}
 	run.run(t, proxies...)
 }
@@ -125,18 +127,21 @@ func (d diffRun) run(t *testing.T, proxies ...lab.ProxyOptions) {
 		}
 	}
 
-	var nodes rig
+	var nodes group
 	for i, p := range proxies {
-		node := c.AddNode(t, names[i])
+		added := c.AddNode(t, names[i])
 		if i%3 == 2 {
 			object := lab.Node(names[i])
 			object.Labels[corev1.LabelTopologyZone] = "zone-b"
 			c.Apply(t, object)
 		}
-		nodes = append(nodes, newRigNode(t, node, p, lab.ExporterOptions{StaleAfter: staleAfter}))
+		nodes = append(nodes, startNode(t, added, p, lab.ExporterOptions{StaleAfter: staleAfter}))
 	}
 	nodes.forbidDrift(t)
-	nodes.guard(t, rigNeverStale)
+	started := nodes.guard(t, only(lab.Unknown, lab.Healthy)) // An exporter is unknown until its first reads.
+	nodes.await(t, func(n *node) error { return only(lab.Healthy)(n.exporter.Health(t)) })
+	nodes.guard(t, only(lab.Healthy))
+	started()
 
 	var last []string
 	t.Cleanup(func() {
@@ -147,7 +152,7 @@ func (d diffRun) run(t *testing.T, proxies ...lab.ProxyOptions) {
 	for round := 0; ; round++ {
 		nodes.settle(t)
 		for i, n := range nodes {
-			rig{n}.await(t, func(n *rigNode) error { return diffCounts(t, n, proxies[i]) })
+			group{n}.await(t, func(n *node) error { return diffCounts(t, n, proxies[i]) })
 		}
 		if round == d.rounds || t.Failed() {
 			break
@@ -166,6 +171,7 @@ func (d diffRun) run(t *testing.T, proxies ...lab.ProxyOptions) {
 			if got := n.exporter.Health(t).Family(f).Backend; got != n.backend {
 				t.Errorf("%s: the %v backend is %s", n.Name, f, got)
 			}
+			must(t, m.Want(0, "proxyhealth_blocked_frontends", "ip_family", f.String()))
 			// An exporter that expects nothing would have passed so far.
 			endpoints := m.Value(t, "proxyhealth_endpoints_programmed", "ip_family", f.String())
 			if endpoints < 2 || slices.Contains(d.large, f) && endpoints <= 1000 {
@@ -176,7 +182,7 @@ func (d diffRun) run(t *testing.T, proxies ...lab.ProxyOptions) {
 }
 
 // diffCounts compares the rule counts with kube-proxy's, which it has by family from 1.33.
-func diffCounts(t *testing.T, n *rigNode, p lab.ProxyOptions) error {
+func diffCounts(t *testing.T, n *node, p lab.ProxyOptions) error {
 	if p.Backend == lab.NFTables || p.Version != "" && p.Version < "1.33" || slices.Contains(p.Flags, diffHidden) {
 		return nil
 	}
@@ -185,7 +191,7 @@ func diffCounts(t *testing.T, n *rigNode, p lab.ProxyOptions) error {
 		for _, table := range []string{"nat", "filter"} {
 			labels := []string{"ip_family", f.String(), "table", table}
 			want := own.Value(t, "kubeproxy_sync_proxy_rules_iptables_total", labels...)
-			if err := rigWant(m, want, "proxyhealth_rules", append(labels, "backend", string(n.backend))...); err != nil {
+			if err := m.Want(want, "proxyhealth_rules", append(labels, "backend", string(n.backend))...); err != nil {
 				return err
 			}
 		}

@@ -13,7 +13,8 @@ import (
 
 func explainCheck(t *testing.T, c *lab.Cluster, code int, phrases []string, args ...string) {
 	t.Helper()
-	cmd := c.Command(lab.ExporterBinary(t), append([]string{"check", "--settle=2s", "--node-name=" + c.Name}, args...)...)
+	cmd := c.Command(lab.ExporterBinary(t),
+		append([]string{"check", "--settle=2s", "--node-name=" + c.Name}, args...)...)
 	var out []byte
 	err := c.Do(func() (err error) { out, err = cmd.CombinedOutput(); return err })
 	if exit := (*exec.ExitError)(nil); err != nil && !errors.As(err, &exit) {
@@ -36,14 +37,16 @@ func TestExplain(t *testing.T) {
 	api := "--kubeconfig=" + e.Kubeconfig
 	gone := "[" + lab.EndpointIP(inet.IPv6, 1).String() + "]:8080"
 
-	explainCheck(t, c, 0, []string{"IPv4 is correct", "IPv6 is correct", "Where IPv6 traffic goes", gone}, api, "--service=default/cart")
+	explainCheck(t, c, 0, []string{"IPv4 is correct", "IPv6 is correct", "Where IPv6 traffic goes", gone}, api,
+		"--service=default/cart")
 	explainCheck(t, c, 2, []string{"IPv6 is unknown", "could be frozen"})
 	explainCheck(t, c, 2, []string{"Can't list Services"}, api, "--kubernetes.api-server=https://127.0.0.1:1")
 
 	proxy.Relay.Silence()
 	c.Apply(t, lab.Slice("cart", inet.IPv6, 0))
 	e.AwaitFault(t, inet.IPv6, "stale_endpoint")
-	told := []string{"IPv6 has been stale for", "default/cart:http", gone, "IPv4 is correct", "kube-proxy reports healthy", "Restarting kube-proxy should fix this"}
+	told := []string{"IPv6 has been stale for", "default/cart:http", gone, "IPv4 is correct",
+		"kube-proxy reports healthy", "Restarting kube-proxy should fix this"}
 	explainCheck(t, c, 1, told, api)
 	explainCheck(t, c, 1, []string{`"reason": "stale_endpoint"`}, api, "--output=json")
 
@@ -64,7 +67,8 @@ func TestExplain(t *testing.T) {
 	}
 	_, body := e.Get(t, "/status?format=json")
 	err := json.Unmarshal([]byte(body), &status)
-	if m := status.Families["IPv6"].Mismatches; err != nil || len(m) != 1 || m[0].Service != "default/cart" || !m[0].Overdue || m[0].Unwanted[0] != gone {
+	if m := status.Families["IPv6"].Mismatches; err != nil || len(m) != 1 || m[0].Service != "default/cart" ||
+		!m[0].Overdue || m[0].Unwanted[0] != gone {
 		t.Errorf("%v:\n%s", err, body)
 	}
 	if h := e.Health(t); strings.Contains(h.Body, "cart") {
@@ -78,5 +82,6 @@ func TestExplain(t *testing.T) {
 
 	// A wipe can take the way to the API with it.
 	c.Run(t, "nft", "flush", "table", "ip", "kube-proxy")
-	explainCheck(t, c, 1, []string{"IPv4 has been stale", "IPv6 is unknown"}, api, "--kubernetes.api-server=https://127.0.0.1:1")
+	explainCheck(t, c, 1, []string{"IPv4 has been stale", "IPv6 is unknown"}, api,
+		"--kubernetes.api-server=https://127.0.0.1:1")
 }

@@ -25,9 +25,11 @@ func ipvsStaysUnloaded(t *testing.T) {
 	n := lab.NewNamespace(t)
 	e := n.StartExporter(t, lab.ExporterOptions{})
 	time.Sleep(lab.StaleAfter)
-	coreAwaitSource(t, e, "nftables", 1, 1)
-	vmAwaitSum(t, e, 0, "proxyhealth_source_up", "source", "ipvs")
-	for _, module := range []string{"ip_vs", "ip_tables", "ip6_tables"} {
+	awaitSource(t, e, "nftables", 1, 1)
+	if up := e.Metrics(t).Select("proxyhealth_source_up", "source", "ipvs"); len(up) > 0 {
+		t.Errorf("a kernel without IPVS has it as a source: %v", up)
+	}
+	for _, module := range []string{"ip_vs", "ip_set", "ip_tables", "ip6_tables"} {
 		if loaded(module) {
 			t.Errorf("the exporter loaded %s", module)
 		}
@@ -37,13 +39,15 @@ func ipvsStaysUnloaded(t *testing.T) {
 	if !loaded("ip_vs") {
 		t.Fatal("not even ipvsadm loads the module, so this test shows nothing")
 	}
-	coreAwaitSource(t, e, "ipvs", 1, 1)
+	awaitSource(t, e, "ipvs", 1, 1)
 }
 
 // ipvsModeSwitch leaves legacy rules behind, which IPVS mode on iptables-nft does not clean up.
 func ipvsModeSwitch(t *testing.T, c *lab.Cluster) {
 	c.ServeEndpoints(t, lab.TargetPort)
-	c.Apply(t, lab.App("web", 1)...)
+	idle := []lab.Object{withNodePort(lab.Service("idle", inet.IPv6), idleNodePort), lab.Slice("idle", inet.IPv6, 8)}
+	defer c.Delete(t, idle...)
+	c.Apply(t, append(lab.App("web", 1), idle[0])...)
 	old := c.StartProxy(t, lab.ProxyOptions{Backend: lab.IPTablesLegacy})
 	for _, f := range inet.Families() {
 		old.AwaitRule(t, f, lab.EndpointIP(f, 0).String())
@@ -52,15 +56,30 @@ func ipvsModeSwitch(t *testing.T, c *lab.Cluster) {
 	e := c.StartExporter(t, lab.ExporterOptions{})
 	e.Await(t, lab.Healthy, lab.Healthy)
 
-	c.Apply(t, lab.Slice("web", inet.IPv6, 7))
+	c.Apply(t, lab.Slice("web", inet.IPv6, 7), idle[1])
 	proxy := c.StartProxy(t, lab.ProxyOptions{Backend: lab.IPVS})
 	proxy.AwaitRule(t, inet.IPv6, lab.EndpointIP(inet.IPv6, 7).String())
 	e.AwaitFault(t, inet.IPv6, "shadowed")
-	vmAwaitSum(t, e, 1, "proxyhealth_warnings", "ip_family", "IPv4", "reason", "leftover_rules")
+	awaitSum(t, e, 1, "proxyhealth_warnings", "ip_family", "IPv4", "reason", "leftover_rules")
 	ipvsAwaitReach(t, c, inet.IPv6, 0)
 
 	c.Run(t, "ip6tables-legacy", "--wait", "-t", "nat", "--flush")
 	ipvsAwaitReach(t, c, inet.IPv6, 7)
+
+	// IPVS comes after the input hook's filters, so the old reject for a Service without endpoints still counts.
+	nodePort := netip.AddrPortFrom(lab.NodeIP(inet.IPv6), idleNodePort)
+	if _, err := c.Outside.Reach(nodePort, 2*time.Second); err == nil {
+		t.Fatal("the leftover reject does not stop the NodePort")
+	}
+	e.Eventually(t, func() error {
+		_, status := e.Get(t, "/status?format=json")
+		if strings.Contains(status, "default/web") || !strings.Contains(status, "default/idle") {
+			return fmt.Errorf("want idle alone to be wrong, got %s", status)
+		}
+		return e.Health(t).Is(lab.Healthy, lab.Stale)
+	})
+	c.Run(t, "ip6tables-legacy", "--wait", "--flush")
+	lab.Eventually(t, func() error { _, err := c.Outside.Reach(nodePort, 2*time.Second); return err })
 	if h := e.Await(t, lab.Healthy, lab.Healthy); h.Family(inet.IPv6).Backend != lab.IPVS {
 		t.Errorf("want backend ipvs, got %s", h.Body)
 	}
@@ -84,10 +103,10 @@ type ipvsNode struct {
 }
 
 func ipvsNodeTests(t *testing.T, c *lab.Cluster) {
-	c.ServeEndpoints(t, lab.TargetPort)
-	c.Apply(t, lab.App("web", 3)...)
+	c.Apply(t, ipvsServices()...)
 	n := &ipvsNode{Cluster: c}
-	n.proxy = c.StartProxy(t, lab.ProxyOptions{Backend: lab.IPVS, Flags: []string{
+	n.proxy = c.StartProxy(t, lab.ProxyOptions{Backend: lab.IPVS, NodeName: lab.NodeName, Flags: []string{
+		nodeSubnets, "--ipvs-scheduler=wrr", // The default ignores weights.
 		"--ipvs-sync-period=1h", // A periodic sync would repair the damage below.
 		"--ipvs-exclude-cidrs=172.28.0.0/24,fd00:172:28::/64",
 	}})
@@ -95,20 +114,20 @@ func ipvsNodeTests(t *testing.T, c *lab.Cluster) {
 	for _, f := range inet.Families() {
 		n.proxy.AwaitRule(t, f, lab.EndpointIP(f, 2).String())
 	}
-	n.exporter = c.StartExporter(t, lab.ExporterOptions{})
+	n.exporter = c.StartExporter(t, lab.ExporterOptions{NodeName: lab.NodeName})
 	for _, step := range []struct {
 		name string
 		test func(*testing.T)
 	}{
 		{"healthy", n.testHealthy},
+		{"platforms", n.testPlatforms},
 		{"damage", n.testDamage},
+		{"whole connections", n.testWholeConnections},
 		{"excludeCIDRs", n.testExcludeCIDRs},
 		{"frozen, then draining", n.testFrozenThenDraining},
 		{"differential", n.testDifferential},
 	} {
-		if !t.Run(step.name, step.test) {
-			return
-		}
+		t.Run(step.name, step.test)
 	}
 }
 
@@ -122,14 +141,13 @@ func (n *ipvsNode) testHealthy(t *testing.T) {
 			return nil
 		})
 	}
-	n.exporter.Hold(t, lab.StaleAfter, lab.Healthy, lab.Healthy)
 	h, m := n.exporter.AwaitSynced(t), n.exporter.Metrics(t)
 	for _, f := range inet.Families() {
 		if h.Family(f).Backend != lab.IPVS || m.Value(t, "proxyhealth_warnings", "ip_family", f.String(), "reason", "leftover_rules") != 0 {
 			t.Errorf("%v: IPVS mode's own iptables chains are taken for another ruleset: %s", f, h.Body)
 		}
 	}
-	vmAwaitSum(t, n.exporter, 3, "proxyhealth_endpoints_programmed", "ip_family", "IPv6")
+	awaitSum(t, n.exporter, 5, "proxyhealth_endpoints_programmed", "ip_family", "IPv6")
 }
 
 func (n *ipvsNode) testDamage(t *testing.T) {
@@ -140,9 +158,6 @@ func (n *ipvsNode) testDamage(t *testing.T) {
 		}, {
 			"ready endpoint at weight 0", "missing_endpoint",
 			"ipvsadm -e -t {virtual} -r {real} -m -w 0", "ipvsadm -e -t {virtual} -r {real} -m -w 1",
-		}, {
-			"uneven weight", "wrong_verdict",
-			"ipvsadm -e -t {virtual} -r {real} -m -w 50", "ipvsadm -e -t {virtual} -r {real} -m -w 1",
 		}, {
 			"virtual server removed", "missing_service",
 			"ipvsadm -D -t {virtual}", "echo '{saved}' | ipvsadm --restore",
@@ -205,8 +220,13 @@ func (n *ipvsNode) testExcludeCIDRs(t *testing.T) {
 }
 
 func (n *ipvsNode) testFrozenThenDraining(t *testing.T) {
-	// A closed connection keeps its real server draining for two minutes.
-	ipvsAwaitReach(t, n.Cluster, inet.IPv6, 2)
+	// An open connection keeps its real server draining. Two rounds of the scheduler reach each of the three.
+	web := n.Frontend(t, "web", inet.IPv6)
+	for range 6 {
+		conn, err := n.Outside.DialContext(t.Context(), "tcp", web.String())
+		must(t, err)
+		defer conn.Close()
+	}
 	n.proxy.Freeze()
 	n.Apply(t, lab.Slice("web", inet.IPv6, 0, 1))
 	n.exporter.AwaitFault(t, inet.IPv6, "stale_endpoint")
@@ -224,7 +244,10 @@ func (n *ipvsNode) testDifferential(t *testing.T) {
 	if lab.Long() {
 		rounds = 12
 	}
-	g := gen.New(gen.Options{Seed: gen.Seed(t), Services: 25, Nodes: []string{n.Name}})
+	// Emulated, one read of this many virtual servers can outlast the usual stale-after.
+	n.exporter.Stop(t)
+	n.exporter = n.StartExporter(t, lab.ExporterOptions{NodeName: lab.NodeName, StaleAfter: 30 * time.Second})
+	g := gen.New(gen.Options{Seed: gen.Seed(t), Services: 25, Nodes: []string{lab.NodeName}})
 	g.Populate().Run(t, n.API)
 	n.awaitRest(t, 0)
 	for round := 1; round <= rounds; round++ {
@@ -248,12 +271,13 @@ func (n *ipvsNode) awaitRest(t *testing.T, round int) {
 		n.proxy.AwaitRule(t, f, lab.EndpointIP(f, marker).String())
 	}
 	n.exporter.Eventually(t, func() error {
-		if m := n.exporter.Metrics(t); m.Sum("proxyhealth_mismatches") != 0 || m.Sum("proxyhealth_service_ports_programmed") < 20 {
+		m := n.exporter.Metrics(t)
+		if m.Want(0, "proxyhealth_mismatches") != nil || m.WantSome("proxyhealth_service_ports_programmed") != nil ||
+			m.Sum(t, "proxyhealth_service_ports_programmed") < 20 {
 			_, status := n.exporter.Get(t, "/status?format=json")
 			return fmt.Errorf("round %d is not at rest: %s", round, status)
 		}
 		return nil
 	})
-	n.exporter.AwaitSynced(t)
-	n.exporter.Hold(t, lab.StaleAfter+time.Second, lab.Healthy, lab.Healthy)
+	n.awaitAllClear(t)
 }

@@ -14,8 +14,8 @@ import (
 	"proxyhealth_exporter/internal/lab"
 )
 
-// A mutSite is a rule, or an element of a named set or map, as its tool prints it.
-type mutSite struct {
+// A site is a rule, or an element of a named set or map, as its tool prints it.
+type site struct {
 	table, parent string
 	index         int
 	element       bool
@@ -25,42 +25,43 @@ type mutSite struct {
 // A mutation replaces a site's text, deletes it if text is empty, or inserts a rule before it.
 type mutation struct {
 	kind string
-	site mutSite
+	site site
 	text string
 }
 
 const (
-	mutDelete   = "delete"
-	mutRetarget = "retarget"
-	mutAddress  = "address"
-	mutPort     = "port"
-	mutVerdict  = "verdict"
-	mutInsert   = "insert"
+	deleteRule    = "delete"
+	changeTarget  = "retarget"
+	changeAddress = "address"
+	changePort    = "port"
+	changeVerdict = "verdict"
+	insertRule    = "insert"
 )
 
 func (m mutation) String() string {
-	return fmt.Sprintf("%s in %s %s, at %d\n\twas: %s\n\tnew: %s", m.kind, m.site.table, m.site.parent, m.site.index+1, m.site.text, m.text)
+	return fmt.Sprintf("%s in %s %s, at %d\n\twas: %s\n\tnew: %s", m.kind, m.site.table, m.site.parent, m.site.index+1,
+		m.site.text, m.text)
 }
 
-// mutRules is one family of kube-proxy's rules, as it wrote them.
-type mutRules struct {
-	node   *rigNode
+// writtenRules is one family of kube-proxy's rules, as it wrote them.
+type writtenRules struct {
+	node   *node
 	family inet.Family
-	sites  []mutSite
+	sites  []site
 	// chains has each table's chains that can be jumped to.
 	chains       map[string][]string
 	affinitySets []string
 }
 
-func newMutRules(t *testing.T, n *rigNode, f inet.Family) *mutRules {
-	r := &mutRules{node: n, family: f, chains: map[string][]string{}}
+func readRules(t *testing.T, n *node, f inet.Family) *writtenRules {
+	r := &writtenRules{node: n, family: f, chains: map[string][]string{}}
 	if r.native() {
 		r.parseNFT(n.rules(t, f))
 	} else {
 		r.parseIPTables(n.rules(t, f))
 	}
 	// kube-proxy writes Services in no fixed order, which would defeat the seed.
-	slices.SortStableFunc(r.sites, func(a, b mutSite) int {
+	slices.SortStableFunc(r.sites, func(a, b site) int {
 		return strings.Compare(a.table+a.parent+a.text, b.table+b.parent+b.text)
 	})
 	for _, chains := range r.chains {
@@ -69,9 +70,9 @@ func newMutRules(t *testing.T, n *rigNode, f inet.Family) *mutRules {
 	return r
 }
 
-func (r *mutRules) native() bool { return r.node.backend == lab.NFTables }
+func (r *writtenRules) native() bool { return r.node.backend == lab.NFTables }
 
-func (r *mutRules) parseIPTables(dump string) {
+func (r *writtenRules) parseIPTables(dump string) {
 	var table string
 	counts := map[string]int{}
 	for line := range strings.SplitSeq(dump, "\n") {
@@ -82,16 +83,17 @@ func (r *mutRules) parseIPTables(dump string) {
 		case strings.HasPrefix(line, ":KUBE-") && !strings.Contains(line, "CANARY"):
 			r.chains[table] = append(r.chains[table], words[0][1:])
 		case words[0] == "-A":
-			r.sites = append(r.sites, mutSite{table: table, parent: words[1], index: counts[words[1]], text: words[2]})
+			r.sites = append(r.sites, site{table: table, parent: words[1], index: counts[words[1]], text: words[2]})
 			counts[words[1]]++
 		}
 	}
 }
 
-func (r *mutRules) parseNFT(dump string) {
+func (r *writtenRules) parseNFT(dump string) {
 	table := lab.NFTFamily(r.family) + " kube-proxy"
 	elements := regexp.MustCompile(`(?s)elements = \{(.*)\}`)
-	for _, block := range regexp.MustCompile(`(?ms)^\t(chain|set|map) (\S+) \{\n(.*?)^\t\}`).FindAllStringSubmatch(dump, -1) {
+	blocks := regexp.MustCompile(`(?ms)^\t(chain|set|map) (\S+) \{\n(.*?)^\t\}`)
+	for _, block := range blocks.FindAllStringSubmatch(dump, -1) {
 		kind, name, body := block[1], block[2], block[3]
 		switch {
 		case strings.HasPrefix(name, "affinity-"):
@@ -100,35 +102,37 @@ func (r *mutRules) parseNFT(dump string) {
 			if !strings.Contains(body, " hook ") {
 				r.chains[table] = append(r.chains[table], name)
 			}
-			for i, rule := range mutNFTRules(body) {
-				r.sites = append(r.sites, mutSite{table: table, parent: name, index: i, text: rule})
+			for i, rule := range nftRules(body) {
+				r.sites = append(r.sites, site{table: table, parent: name, index: i, text: rule})
 			}
 		case elements.MatchString(body):
 			for element := range strings.SplitSeq(elements.FindStringSubmatch(body)[1], ",") {
-				r.sites = append(r.sites, mutSite{table: table, parent: name, element: true, text: strings.TrimSpace(element)})
+				r.sites = append(r.sites,
+					site{table: table, parent: name, element: true, text: strings.TrimSpace(element)})
 			}
 		}
 	}
 }
 
-func mutNFTRules(listing string) []string {
+func nftRules(listing string) []string {
 	var rules []string
 	for line := range strings.SplitSeq(listing, "\n") {
-		if rule, ok := strings.CutPrefix(line, "\t\t"); ok && !strings.HasPrefix(rule, "type ") && !strings.HasPrefix(rule, "comment ") {
+		if rule, ok := strings.CutPrefix(line, "\t\t"); ok && !strings.HasPrefix(rule, "type ") &&
+			!strings.HasPrefix(rule, "comment ") {
 			rules = append(rules, rule)
 		}
 	}
 	return rules
 }
 
-func (r *mutRules) apply(t *testing.T, m mutation) error {
+func (r *writtenRules) apply(t *testing.T, m mutation) error {
 	s := m.site
 	if !r.native() {
 		command := fmt.Sprintf("-R %s %d %s", s.parent, s.index+1, m.text)
 		switch m.kind {
-		case mutDelete:
+		case deleteRule:
 			command = fmt.Sprintf("-D %s %d", s.parent, s.index+1)
-		case mutInsert:
+		case insertRule:
 			command = "-I" + command[2:]
 		}
 		return r.node.write(r.family, fmt.Sprintf("*%s\n%s\nCOMMIT\n", s.table, command))
@@ -137,15 +141,15 @@ func (r *mutRules) apply(t *testing.T, m mutation) error {
 		return r.node.write(r.family, s.swapElement(s.text, m.text))
 	}
 	listing := r.node.Run(t, "nft", "--handle", "list chain "+s.table+" "+s.parent)
-	_, handle, _ := strings.Cut(mutNFTRules(listing)[s.index], " # ")
+	_, handle, _ := strings.Cut(nftRules(listing)[s.index], " # ")
 	verb := "replace"
-	if m.kind == mutDelete || m.kind == mutInsert {
+	if m.kind == deleteRule || m.kind == insertRule {
 		verb = m.kind
 	}
 	return r.node.write(r.family, fmt.Sprintf("%s rule %s %s %s %s\n", verb, s.table, s.parent, handle, m.text))
 }
 
-func (s mutSite) swapElement(from, to string) (script string) {
+func (s site) swapElement(from, to string) (script string) {
 	if from != "" {
 		key := regexp.MustCompile(` (comment|:) .*`).ReplaceAllString(from, "")
 		script = fmt.Sprintf("delete element %s %s { %s }\n", s.table, s.parent, key)
@@ -156,11 +160,12 @@ func (s mutSite) swapElement(from, to string) (script string) {
 	return script
 }
 
-func (r *mutRules) undo(t *testing.T, m mutation) {
+func (r *writtenRules) undo(t *testing.T, m mutation) {
 	t.Helper()
 	s := m.site
-	rules := slices.DeleteFunc(slices.Clone(r.sites), func(o mutSite) bool { return o.table != s.table || o.parent != s.parent })
-	slices.SortFunc(rules, func(a, b mutSite) int { return a.index - b.index })
+	rules := slices.DeleteFunc(slices.Clone(r.sites),
+		func(o site) bool { return o.table != s.table || o.parent != s.parent })
+	slices.SortFunc(rules, func(a, b site) int { return a.index - b.index })
 	var script strings.Builder
 	switch {
 	case !r.native():
@@ -180,28 +185,28 @@ func (r *mutRules) undo(t *testing.T, m mutation) {
 	for _, set := range r.affinitySets { // A full one would stop its rule.
 		fmt.Fprintf(&script, "flush set %s %s\n", s.table, set)
 	}
-	rigMust(t, r.node.write(r.family, script.String()))
+	must(t, r.node.write(r.family, script.String()))
 }
 
-// mutValues are what a mutation may put in a rule: mostly what other rules have, so that they collide.
-type mutValues struct {
+// replacements are what a mutation may put in a rule: mostly what other rules have, so that they collide.
+type replacements struct {
 	sources, destinations, endpoints, ports []string
 }
 
 const (
-	mutAddressPattern = `\b(\d+\.\d+\.\d+\.\d+|(?:fd00|2001):[0-9a-f:]+)(?:/\d+)?`
-	mutPortPattern    = `(?:dport |\b(?:tcp|udp|sctp) \. )(\d+)`
+	addressPattern = `\b(\d+\.\d+\.\d+\.\d+|(?:fd00|2001):[0-9a-f:]+)(?:/\d+)?`
+	portPattern    = `(?:dport |\b(?:tcp|udp) \. )(\d+)`
 )
 
-func mutOneOf[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(choices))] }
+func oneOf[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(choices))] }
 
-// draw returns a random mutation. The kernel may yet refuse it, as it does a loop.
-func (r *mutRules) draw(rng *rand.Rand, values mutValues) mutation {
+// draw returns a random mutation of one of the sites. The kernel may yet refuse it, as it does a loop.
+func (r *writtenRules) draw(rng *rand.Rand, sites []site, values replacements) mutation {
 	for {
-		m := mutation{kind: mutOneOf(rng, mutDelete, mutRetarget, mutAddress, mutPort, mutVerdict, mutInsert)}
+		m := mutation{kind: oneOf(rng, deleteRule, changeTarget, changeAddress, changePort, changeVerdict, insertRule)}
 		// Staying with the kind keeps those that fit few rules as common as the rest.
 		for range 20 {
-			m.site = mutOneOf(rng, r.sites...)
+			m.site = oneOf(rng, sites...)
 			if m.text = r.edit(rng, m, values); m.text != m.site.text {
 				return m
 			}
@@ -210,7 +215,7 @@ func (r *mutRules) draw(rng *rand.Rand, values mutValues) mutation {
 }
 
 // edit returns the mutation's text, or the site's own if the kind does not fit it.
-func (r *mutRules) edit(rng *rand.Rand, m mutation, values mutValues) string {
+func (r *writtenRules) edit(rng *rand.Rand, m mutation, values replacements) string {
 	text := m.site.text
 	// replace changes the first group in one match of a pattern.
 	replace := func(pattern string, choices func(before string) []string) string {
@@ -218,8 +223,8 @@ func (r *mutRules) edit(rng *rand.Rand, m mutation, values mutValues) string {
 		if matches == nil {
 			return text
 		}
-		at := mutOneOf(rng, matches...)
-		return text[:at[2]] + mutOneOf(rng, choices(text[:at[2]])...) + text[at[3]:]
+		at := oneOf(rng, matches...)
+		return text[:at[2]] + oneOf(rng, choices(text[:at[2]])...) + text[at[3]:]
 	}
 	always := func(choices []string) func(string) []string { return func(string) []string { return choices } }
 	verdicts := []string{"drop", "reject", "accept", "return"}
@@ -233,12 +238,14 @@ func (r *mutRules) edit(rng *rand.Rand, m mutation, values mutValues) string {
 	shared := m.site.table == "filter" && !strings.HasPrefix(m.site.parent, "KUBE-")
 
 	switch {
-	case m.kind == mutDelete:
+	case m.kind == deleteRule:
 		return ""
-	case m.kind == mutRetarget:
+	case m.site.isRemoteHairpin(r.family) && (m.kind == changeTarget || m.kind == changeVerdict):
+		// It would concern a client on another node, whose own kube-proxy translates its connections.
+	case m.kind == changeTarget:
 		return replace(`(?:-j|jump|goto) (KUBE-\S+|[a-z][^\s,]+)`, always(r.chains[m.site.table]))
-	case m.kind == mutAddress:
-		return replace("("+mutAddressPattern+")", func(before string) []string {
+	case m.kind == changeAddress:
+		return replace("("+addressPattern+")", func(before string) []string {
 			switch {
 			case regexp.MustCompile(`(-s|saddr|!=|[{,]) $`).MatchString(before):
 				return values.sources
@@ -247,42 +254,44 @@ func (r *mutRules) edit(rng *rand.Rand, m mutation, values mutValues) string {
 			}
 			return values.destinations
 		})
-	case m.kind == mutPort && strings.Contains(strings.ToLower(text), "dnat "):
+	case m.kind == changePort && strings.Contains(strings.ToLower(text), "dnat "):
 		return replace(`[\d\]]:(\d+)$`, always(values.ports))
-	case m.kind == mutPort:
-		return replace(mutPortPattern, always(values.ports))
-	case m.kind == mutVerdict && !shared:
-		return replace(`(-j .*|\b(?:jump|goto) [^\s,]+|\bdnat .*|(?:^| )(?:drop|reject|return)\b)`, always([]string{" " + mutOneOf(rng, verdicts...)}))
-	case m.kind == mutInsert && !shared && !m.site.element:
-		to := mutOneOf(rng, values.destinations...)
+	case m.kind == changePort:
+		return replace(portPattern, always(values.ports))
+	case m.kind == changeVerdict && !shared:
+		return replace(`(-j .*|\b(?:jump|goto) [^\s,]+|\bdnat .*|(?:^| )(?:drop|reject|return)\b)`,
+			always([]string{" " + oneOf(rng, verdicts...)}))
+	case m.kind == insertRule && !shared && !m.site.element:
+		to := oneOf(rng, values.destinations...)
 		matches := []string{"", "", "-p udp ", "-d " + to + " "}
 		if r.native() {
 			matches = []string{"", "", "meta l4proto udp ", lab.NFTFamily(r.family) + " daddr " + to + " "}
 		}
-		return mutOneOf(rng, matches...) + mutOneOf(rng, verdicts...)
+		return oneOf(rng, matches...) + oneOf(rng, verdicts...)
 	}
 	return text
 }
 
-// hairpinSource returns the one client address that the mutated rule is for, if there is one.
-func (m mutation) hairpinSource() (netip.Addr, bool) {
-	match := regexp.MustCompile(`^(?:-s|ip6? saddr) ` + mutAddressPattern).FindStringSubmatch(m.text)
-	if match == nil || !strings.HasPrefix(m.site.parent, "KUBE-SEP-") && !strings.HasPrefix(m.site.parent, "endpoint-") || m.kind == mutAddress {
-		return netip.Addr{}, false
+// isRemoteHairpin reports whether the rule is for calls from an endpoint on another node to itself.
+func (s site) isRemoteHairpin(f inet.Family) bool {
+	match := regexp.MustCompile(`^(?:-s|ip6? saddr) ` + addressPattern).FindStringSubmatch(s.text)
+	if match == nil || !strings.HasPrefix(s.parent, "KUBE-SEP-") && !strings.HasPrefix(s.parent, "endpoint-") {
+		return false
 	}
-	return netip.MustParseAddr(match[1]), true
+	source := netip.MustParseAddr(match[1])
+	return source != lab.NodeIP(f) && !netip.MustParsePrefix(lab.NodePodCIDR(f)).Contains(source)
 }
 
 // newFrontend returns the address and port that the mutated rule matches, which may be no Service's.
 func (m mutation) newFrontend(f inet.Family) (_ inet.Protocol, _ netip.AddrPort, ok bool) {
-	port := regexp.MustCompile(mutPortPattern).FindStringSubmatch(m.text)
+	port := regexp.MustCompile(portPattern).FindStringSubmatch(m.text)
 	if port == nil {
 		return 0, netip.AddrPort{}, false
 	}
 	number, _ := strconv.ParseUint(port[1], 10, 16)
-	protocol, _ := inet.ParseProtocol(regexp.MustCompile(`\b(tcp|udp|sctp)\b`).FindString(m.text))
+	protocol, _ := inet.ParseProtocol(regexp.MustCompile(`\b(tcp|udp)\b`).FindString(m.text))
 	addr := lab.NodeIP(f)
-	if match := regexp.MustCompile(`(?:^|-d |daddr )` + mutAddressPattern).FindStringSubmatch(m.text); match != nil {
+	if match := regexp.MustCompile(`(?:^|-d |daddr )` + addressPattern).FindStringSubmatch(m.text); match != nil {
 		addr = netip.MustParseAddr(match[1])
 	}
 	if addr.IsLoopback() {

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
-	"net/http"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -12,339 +11,274 @@ import (
 	"testing"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/gen"
 )
 
-const (
-	// A survey overlooks one of three endpoints in about one flow in 200. So no
-	// change, and no quarrel with the exporter, counts until a close survey confirms it.
-	mutSamples      = 16
-	mutCloseSamples = 80
-)
+// A mutationPlan is how many mutations of each kind one family of one backend gets.
+type mutationPlan struct {
+	// everyRule deletes each of kube-proxy's rules and elements in turn.
+	everyRule bool
+	// Random damage to kube-proxy's rules on an open node, and behind a host firewall; random drops by another program.
+	open, firewalled, foreign int
+}
 
-// TestMutations damages one rule or element at a time, and requires a mismatch
-// exactly when real packets show that some frontend's outcome has changed.
+// TestMutations changes one rule at a time. The exporter must report a mismatch
+// or a block exactly when real connections show a new fate, or a new source address.
 func TestMutations(t *testing.T) {
 	t.Parallel()
-	seed, count := gen.Seed(t), 12
-	proxies := rigProxies(lab.ProxyOptions{})
+	seed, plan := gen.Seed(t), mutationPlan{open: 10, firewalled: 3, foreign: 4}
+	proxies := everyBackend(lab.ProxyOptions{})
 	if lab.Long() {
-		count = 120
+		plan = mutationPlan{everyRule: true, open: 80, firewalled: 20, foreign: 30}
 		proxies = append(proxies, lab.ProxyOptions{Backend: lab.NFTables, Version: "1.32"})
 	}
 	c := lab.New(t)
-	c.Apply(t, mutServices()...)
-	nodes := newRig(t, c, proxies, lab.ExporterOptions{})
-	nodes.settle(t)
-	var services corev1.ServiceList
-	rigMust(t, c.Request(http.MethodGet, "/api/v1/services", nil, &services))
+	c.Apply(t, serviceShapes()...)
 
 	runs := map[string]func(*testing.T){}
-	for i, n := range nodes {
-		for _, f := range inet.Families() {
-			runs[n.Name+"/"+f.String()] = func(t *testing.T) {
-				newMutator(t, n, f, services.Items).run(rand.New(rand.NewPCG(seed, uint64(2*i)+uint64(f))), count)
+	for i, p := range proxies {
+		name := strings.TrimSuffix(string(p.Backend)+"-"+p.Version, "-")
+		runs[name] = func(t *testing.T) {
+			var scores inet.PerFamily[score]
+			families := map[string]func(*testing.T){}
+			for _, f := range inet.Families() {
+				families[f.String()] = func(t *testing.T) {
+					// Damage may cut off loopback, so each family has a node, whose exporter is asked in the other.
+					o := lab.ExporterOptions{StaleAfter: shortStaleAfter,
+						Addr: pick(f, "[::1]:19249", "127.0.0.1:19249")}
+					n := startTraffic(t, c.AddWiredNode(t, strings.ToLower(name+"-"+f.String())), p, o)
+					m := mutator{t: t, traffic: newTraffic(t, n, f), score: &scores[f]}
+					m.rng = rand.New(rand.NewPCG(seed, uint64(2*i)+uint64(f)))
+					m.run(plan)
+				}
 			}
+			together(t, families)
+			t.Logf("%s: %v", name, scores[inet.IPv4].plus(scores[inet.IPv6]))
 		}
 	}
-	rigTogether(t, runs)
-	if !t.Failed() {
-		nodes.settle(t)
-	}
+	together(t, runs)
 }
 
-// mutBlock returns one of the ranges that clients call from. Source ranges
-// admit the first two, and the last is the node's own.
-func mutBlock(f inet.Family, i int) netip.Prefix {
-	return netip.MustParsePrefix(fmt.Sprintf(rigPick(f, "10.%d.0.0/16", "fd00:%d::/64"), 2*i+1))
+// A score counts mutations by whether they should be reported, and those where the exporter disagreed.
+type score struct{ harmful, harmless, missed, invented int }
+
+func (s score) plus(o score) score {
+	return score{s.harmful + o.harmful, s.harmless + o.harmless, s.missed + o.missed, s.invented + o.invented}
 }
 
-// mutServices has one Service for each shape of rules. No two share an endpoint.
-func mutServices() []lab.Object {
-	var objects []lab.Object
-	add := func(name string, protocol corev1.Protocol, local, remote int, edits ...func(*corev1.Service)) {
-		n := len(objects)
-		svc := lab.Service(name)
-		svc.Spec.Ports[0].Protocol = protocol
-		svc.Spec.ClusterIPs = []string{fmt.Sprintf("10.96.1.%d", n+1), fmt.Sprintf("fd00:10:96::a%02d", n+1)}
-		svc.Spec.ClusterIP = svc.Spec.ClusterIPs[0]
-		for _, edit := range edits {
-			edit(svc)
-		}
-		if svc.Spec.Type != "" {
-			svc.Spec.Ports[0].NodePort = int32(30100 + n)
-		}
-		if svc.Spec.Type == corev1.ServiceTypeLoadBalancer {
-			svc.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: fmt.Sprintf("198.19.0.%d", n+1)}, {IP: fmt.Sprintf("2001:db8:b::%d", n+1)}}
-			if svc.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal {
-				svc.Spec.HealthCheckNodePort = int32(30101 + n)
-			}
-		}
-		objects = append(objects, svc)
-		for _, f := range inet.Families() {
-			slice := lab.Slice(name, f, []int{n, n + 1, n + 2}[:local+remote]...)
-			slice.Ports[0].Protocol = &protocol
-			for i := range local {
-				slice.Endpoints[i].NodeName = new(lab.NodeName)
-			}
-			objects = append(objects, slice)
-		}
+func (s score) String() string {
+	all := s.harmful + s.harmless
+	return fmt.Sprintf("%d of %d mutations agree (%d harmful, %d harmless): %d missed, %d invented",
+		all-s.missed-s.invented, all, s.harmful, s.harmless, s.missed, s.invented)
+}
+
+func (s *score) count(harmful bool) {
+	if harmful {
+		s.harmful++
+	} else {
+		s.harmless++
 	}
-	nodePort := func(s *corev1.Service) { s.Spec.Type = corev1.ServiceTypeNodePort }
-	balanced := func(s *corev1.Service) { s.Spec.Type = corev1.ServiceTypeLoadBalancer }
-	external := func(s *corev1.Service) { s.Spec.ExternalIPs = []string{"198.18.0.1", "2001:db8:e::1"} }
-	sticky := func(s *corev1.Service) { s.Spec.SessionAffinity = corev1.ServiceAffinityClientIP }
-	externalLocal := func(s *corev1.Service) { s.Spec.ExternalTrafficPolicy = corev1.ServiceExternalTrafficPolicyLocal }
-	internalLocal := func(s *corev1.Service) {
-		s.Spec.InternalTrafficPolicy = new(corev1.ServiceInternalTrafficPolicyLocal)
-	}
-	fenced := func(s *corev1.Service) {
-		for _, f := range inet.Families() {
-			s.Spec.LoadBalancerSourceRanges = append(s.Spec.LoadBalancerSourceRanges, mutBlock(f, 0).String(), mutBlock(f, 1).String())
-		}
-	}
-	add("plain", corev1.ProtocolTCP, 0, 3)
-	add("node-port", corev1.ProtocolSCTP, 0, 2, nodePort)
-	add("fenced", corev1.ProtocolTCP, 0, 2, balanced, fenced)
-	add("local", corev1.ProtocolUDP, 2, 1, balanced, external, externalLocal)
-	add("not-here", corev1.ProtocolTCP, 0, 1, balanced, externalLocal, internalLocal)
-	add("internal", corev1.ProtocolUDP, 1, 1, internalLocal)
-	add("empty", corev1.ProtocolTCP, 0, 0, balanced)
-	add("sticky", corev1.ProtocolTCP, 0, 3, nodePort, sticky)
-	return objects
 }
 
 // A mutator works on one family of one node.
 type mutator struct {
-	*mutRules
-	t          *testing.T
-	wire       *wire
-	clients    []wireClient
-	flows      []wireFlow
-	baseline   wireOutcomes
-	values     mutValues
-	spareChain bool
+	*traffic
+	*score
+	t   *testing.T
+	rng *rand.Rand
+	// rules and baseline are the node's rules, and what becomes of each flow, with no damage.
+	rules    *writtenRules
+	baseline outcomes
+	// firewalled is set while hostFirewall is loaded.
+	firewalled bool
 }
 
-func newMutator(t *testing.T, n *rigNode, f inet.Family, services []corev1.Service) *mutator {
-	m := &mutator{t: t, mutRules: newMutRules(t, n, f), wire: newWire(t, n.Cluster, f)}
-	pods := netip.MustParsePrefix(strings.Split(lab.PodCIDRs, ",")[f])
-	n.Run(t, "ip", "route", "add", "local", mutBlock(f, 3).String(), "dev", "lo")
-	m.clients = []wireClient{
-		{n.Outside, mutBlock(f, 0)}, {n.Outside, mutBlock(f, 1)}, {n.Outside, mutBlock(f, 2)},
-		{n.Pod, pods}, {n.Namespace, mutBlock(f, 3)},
+// hostFirewall makes kube-proxy's accepts matter. It passes what a network plugin would. It also passes
+// NodePorts and untranslated packets, or no client could tell its drops from kube-proxy's.
+const hostFirewall = `*filter
+:INPUT DROP [0:0]
+:FORWARD DROP [0:0]
+-A INPUT -i lo -m comment --comment host -j ACCEPT
+-A INPUT -i {bridge} -m comment --comment host -j ACCEPT
+-A INPUT -m conntrack --ctstate RELATED,ESTABLISHED,DNAT -m comment --comment host -j ACCEPT
+-A INPUT -p tcp --dport 30100:30199 -m comment --comment host -j ACCEPT
+-A INPUT -p udp --dport 30100:30199 -m comment --comment host -j ACCEPT
+-A FORWARD -m conntrack ! --ctstate DNAT -m comment --comment host -j ACCEPT
+-A FORWARD -i {bridge} -m comment --comment host -j ACCEPT
+-A FORWARD -o {bridge} -m comment --comment host -j ACCEPT
+COMMIT
+`
+
+func (m *mutator) run(plan mutationPlan) {
+	m.takeBaseline()
+	m.checkBaseline()
+	m.damageRules(m.rules.sites, plan.everyRule, plan.open)
+	for range plan.foreign {
+		m.judgeDrop(drawDrop(m.rng))
 	}
-	m.values = mutValues{
-		sources:      []string{mutBlock(f, 0).String(), mutBlock(f, 2).String(), pods.String()},
-		destinations: []string{rigPick(f, "10.96.9.9", "fd00:10:96::999"), rigPick(f, "198.18.9.9", "2001:db8:e::999")},
+	if m.node.backend != lab.NFTables { // which writes no accepts
+		must(m.t, m.node.write(m.family, expand(m.family, hostFirewall)))
+		m.firewalled = true
+		m.takeBaseline()
+		sites := slices.DeleteFunc(slices.Clone(m.rules.sites), func(s site) bool {
+			return strings.Contains(s.text, "--comment host") ||
+				s.table != "filter" && !strings.Contains(s.parent, "POSTROUTING")
+		})
+		m.damageRules(sites, plan.everyRule, plan.firewalled)
+	}
+	if changes := m.changes(m.t, m.baseline, 1); len(changes) > 0 {
+		m.t.Errorf("the damage was not undone:\n%s", strings.Join(changes, "\n"))
+	}
+}
+
+func (m *mutator) takeBaseline() {
+	m.rules, m.baseline = readRules(m.t, m.node, m.family), m.survey(m.t, m.flows)
+}
+
+// checkBaseline holds the connections to what these Services are known to do, or they would be no judge.
+func (m *mutator) checkBaseline() {
+	for f, got := range m.baseline {
+		want := lab.Answered
+		switch {
+		case f.kind == toHealthCheck:
+			want = lab.Opened
+		case f.service == "empty":
+			want = lab.Refused
+			if m.node.backend != lab.NFTables && f.origin == fromNode && f.kind == toExternal {
+				want = lab.Unreachable
+			}
+		case f.service == "not-here" && (f.kind == toClusterIP || f.origin == fromOutside),
+			f.service == "fenced" && f.kind == toExternal &&
+				!outsideRange(m.family, 0).Contains(f.Source) && !outsideRange(m.family, 1).Contains(f.Source):
+			want = lab.Lost
+		}
+		if slices.ContainsFunc(got, func(result string) bool { return !strings.HasPrefix(result, string(want)) }) {
+			m.t.Errorf("before any damage, %v: %v, want %s", f, got, want)
+		}
+	}
+	nowhere := netip.MustParseAddrPort(pick(m.family, "198.18.9.9:80", "[2001:db8:e::999]:80"))
+	for _, protocol := range []inet.Protocol{inet.TCP, inet.UDP} {
+		for f, got := range m.survey(m.t, m.flowsTo(flow{service: "no Service"}, protocol, nowhere)) {
+			if !got.has(unreachable) {
+				m.t.Errorf("%v: %v, so an untranslated connection would pass for a dropped one", f, got)
+			}
+		}
+	}
+	if m.t.Failed() {
+		m.t.FailNow()
+	}
+}
+
+// replacements returns what a mutation may put in a rule.
+func (m *mutator) replacements() replacements {
+	f := m.family
+	values := replacements{
+		sources:      []string{outsideRange(f, 0).String(), outsideRange(f, 2).String(), podRange(f)},
+		destinations: []string{pick(f, "10.96.9.9", "fd00:10:96::999"), pick(f, "198.18.9.9", "2001:db8:e::999")},
 		ports:        []string{"81", "30099", strconv.Itoa(lab.TargetPort)},
 	}
-	for i := range 3 * len(services) {
-		m.values.endpoints = append(m.values.endpoints, lab.EndpointIP(f, i).String())
+	for i := range 8 {
+		values.endpoints = append(values.endpoints, lab.EndpointIP(f, 2*i).String(), lab.LocalIP(f, i).String())
 	}
-	for _, svc := range services {
-		m.addService(svc)
-	}
-
-	m.baseline = m.wire.survey(m.flows, mutCloseSamples)
-	// The packets are worth nothing as a judge unless they see what these Services are known to do.
-	seen := slices.Collect(maps.Values(m.baseline))
-	three := fmt.Sprintf("%v %v %v", mutEndpoint(f, 0), mutEndpoint(f, 1), mutEndpoint(f, 2))
-	for _, want := range []string{wireRejected, wireDropped, three} {
-		if !slices.Contains(seen, want) {
-			t.Fatalf("no flow has the outcome %q: %v", want, m.baseline)
+	for _, flow := range m.flows {
+		if flow.origin == fromPod {
+			values.ports = append(values.ports, strconv.Itoa(int(flow.To.Port())))
+			if flow.kind != toNodePort {
+				values.destinations = append(values.destinations, flow.To.Addr().String())
+			}
 		}
 	}
-	for flow, outcome := range m.baseline {
-		// iptables mode does not reject the node's own calls to a load balancer with no endpoints.
-		if strings.Contains(outcome, wireRoaming) || outcome == wireUntouched && flow.client.from != n.Namespace {
-			t.Fatalf("before any damage, %v: %s", flow, outcome)
-		}
-	}
-	return m
+	return values
 }
 
-func mutEndpoint(f inet.Family, i int) netip.AddrPort {
-	return netip.AddrPortFrom(lab.EndpointIP(f, i), lab.TargetPort)
-}
-
-func (m *mutator) addService(svc corev1.Service) {
-	port := svc.Spec.Ports[0]
-	protocol, _ := inet.ParseProtocol(string(port.Protocol))
-	add := func(addr netip.Addr, port int32) {
-		m.flows = append(m.flows, m.flowsTo(protocol, netip.AddrPortFrom(addr, uint16(port)), svc.Spec.SessionAffinity == corev1.ServiceAffinityClientIP)...)
-		m.values.ports = append(m.values.ports, strconv.Itoa(int(port)))
-	}
-	addresses := slices.Concat(svc.Spec.ClusterIPs, svc.Spec.ExternalIPs)
-	for _, ingress := range svc.Status.LoadBalancer.Ingress {
-		addresses = append(addresses, ingress.IP)
-	}
-	for _, address := range addresses {
-		if addr := netip.MustParseAddr(address); m.family.Has(addr) {
-			add(addr, port.Port)
-			m.values.destinations = append(m.values.destinations, address)
+func (m *mutator) damageRules(sites []site, deleteEach bool, count int) {
+	if deleteEach {
+		for _, s := range sites {
+			must(m.t, m.judge(mutation{kind: deleteRule, site: s}))
 		}
 	}
-	if port.NodePort != 0 {
-		add(lab.NodeIP(m.family), port.NodePort)
-		if m.family == inet.IPv4 && !m.native() {
-			add(netip.MustParseAddr("127.0.0.1"), port.NodePort)
+	values := m.replacements()
+	// The kernel refuses a loop, a duplicate key, and a target in the wrong hook. Nothing else is drawn again.
+	for judged, refused := 0, 0; judged < count; {
+		if err := m.judge(m.rules.draw(m.rng, sites, values)); err == nil {
+			judged++
+		} else if refused++; refused > count+10 {
+			m.t.Fatalf("the kernel refused %d mutations, the last with: %v", refused, err)
 		}
 	}
 }
 
-func (m *mutator) flowsTo(protocol inet.Protocol, to netip.AddrPort, sticky bool) []wireFlow {
-	clients := m.clients
-	if to.Addr().IsLoopback() {
-		clients = []wireClient{{m.node.Namespace, netip.MustParsePrefix("127.0.0.0/8")}}
-	}
-	var flows []wireFlow
-	for _, client := range clients {
-		flows = append(flows, wireFlow{client, protocol, to, sticky})
-	}
-	return flows
-}
-
-func (m *mutator) run(rng *rand.Rand, count int) {
+// judge applies a mutation of kube-proxy's rules, and undoes it. It returns an error if the kernel refuses it.
+func (m *mutator) judge(mu mutation) error {
 	t := m.t
-	var harmful, harmless, missed, invented int
-	for harmful+harmless < count {
-		mu := m.draw(rng, m.values)
-		extra, ok := m.extraFlows(mu)
-		if !ok {
-			continue
-		}
-		want := m.wire.survey(extra, mutCloseSamples)
-		maps.Copy(want, m.baseline)
-		if m.apply(t, mu) != nil {
-			continue
-		}
-		if m.cutsLoopback() {
-			m.undo(t, mu)
-			m.catchUp()
-		} else {
-			changes := m.changes(want, mutSamples)
-			flagged := m.flagged(len(changes) > 0)
-			if flagged && len(changes) == 0 {
-				changes = m.changes(want, mutCloseSamples)
-			}
-			if len(changes) > 0 {
-				harmful++
-			} else {
-				harmless++
-			}
-			switch {
-			case len(changes) > 0 && !flagged:
-				missed++
-				t.Errorf("missed: %v\n%s\n%s", mu, strings.Join(changes, "\n"), m.node.status())
-			case len(changes) == 0 && flagged:
-				invented++
-				t.Errorf("invented: %v\n%s", mu, m.node.status())
-			}
-			m.undo(t, mu)
-		}
-		m.node.exporter.Eventually(t, func() error {
-			if m.mismatches() > 0 {
-				return fmt.Errorf("a mismatch outlasts its cause: %v\n%s", mu, m.node.status())
-			}
-			return nil
-		})
+	want := m.survey(t, m.newFlows(mu))
+	maps.Copy(want, m.baseline)
+	if err := m.rules.apply(t, mu); err != nil {
+		return err
 	}
-	t.Logf("%d mutations changed traffic and %d did not: %d missed, %d invented", harmful, harmless, missed, invented)
-	if changes := m.changes(m.baseline, mutSamples); len(changes) > 0 {
-		t.Errorf("the damage was not undone: %s", strings.Join(changes, "\n"))
+	changes := m.changes(t, want, quickLook)
+	reported := m.reported(len(changes) > 0)
+	if reported && len(changes) == 0 {
+		changes = m.changes(t, want, closeLook)
 	}
+	m.count(len(changes) > 0)
+	switch {
+	case len(changes) > 0 && !reported:
+		m.missed++
+		t.Errorf("missed (firewall: %v): %v\n%s", m.firewalled, mu, strings.Join(changes, "\n"))
+	case len(changes) == 0 && reported:
+		m.invented++
+		t.Errorf("invented (firewall: %v): %v\n%s", m.firewalled, mu, m.node.findings(t, m.family))
+	}
+	m.rules.undo(t, mu)
+	m.awaitClear(mu)
+	return nil
 }
 
-// extraFlows returns the flows, beyond the usual ones, that a mutation could
-// change. It returns false if packets cannot judge the mutation.
-func (m *mutator) extraFlows(mu mutation) (extra []wireFlow, ok bool) {
-	if protocol, to, ok := mu.newFrontend(m.family); ok {
-		known := slices.ContainsFunc(m.flows, func(f wireFlow) bool { return f.protocol == protocol && f.to == to })
-		if !known {
-			extra = m.flowsTo(protocol, to, false)
+// newFlows returns the flows to an address and port that only the mutated rule serves.
+func (m *mutator) newFlows(mu mutation) []flow {
+	protocol, to, ok := mu.newFrontend(m.family)
+	if !ok || slices.ContainsFunc(m.flows, func(f flow) bool { return f.Protocol == protocol && f.To == to }) {
+		return nil
+	}
+	return m.flowsTo(flow{service: "no Service"}, protocol, to)
+}
+
+// missAfter is how long the exporter has to report what it should.
+const missAfter = 20 * time.Second
+
+// reported returns whether the exporter finds a mismatch or a block in the present rules.
+// If one is expected, it has to be found without any further commit.
+func (m *mutator) reported(expected bool) bool {
+	wait := missAfter
+	if !expected {
+		m.node.catchUp(m.t, m.family)
+		if wait = 0; m.firewalled {
+			wait = blockDelay
 		}
 	}
-	if source, ok := mu.hairpinSource(); ok {
-		// One address cannot sample the endpoints of a Service that it sticks to.
-		if strings.Contains(mu.site.parent+mu.site.text, "/sticky") || !netip.MustParsePrefix(strings.Split(lab.PodCIDRs, ",")[m.family]).Contains(source) {
-			return nil, false
-		}
-		for _, flow := range m.flows {
-			if flow.client.from == m.node.Pod && !flow.sticky {
-				flow.client.block = netip.PrefixFrom(source, source.BitLen())
-				extra = append(extra, flow)
-			}
-		}
-	}
-	return extra, true
-}
-
-// cutsLoopback reports whether the damage keeps the test from asking the exporter.
-func (m *mutator) cutsLoopback() bool {
-	if m.family == inet.IPv6 {
-		return false
-	}
-	flow := wireFlow{client: wireClient{m.node.Namespace, netip.MustParsePrefix("127.0.0.1/32")}, protocol: inet.TCP, to: netip.MustParseAddrPort("127.0.0.1:9")}
-	return m.wire.survey([]wireFlow{flow}, 1)[flow] != wireUntouched
-}
-
-// changes describes a few of the flows whose outcome is no longer the wanted one.
-func (m *mutator) changes(want wireOutcomes, first int) []string {
-	suspects := slices.Collect(maps.Keys(want))
-	var got wireOutcomes
-	for _, samples := range []int{first, mutCloseSamples} {
-		got = m.wire.survey(suspects, samples)
-		suspects = slices.DeleteFunc(suspects, func(f wireFlow) bool {
-			// Where kube-proxy fails to reject for a Service with no endpoints, a reject is no damage.
-			return got[f] == want[f] || m.baseline[f] == wireUntouched && got[f] == wireRejected
-		})
-		suspects = suspects[:min(len(suspects), 8)]
-	}
-	var changes []string
-	for _, flow := range suspects {
-		changes = append(changes, fmt.Sprintf("\t%v: was %s, now %s", flow, want[flow], got[flow]))
-	}
-	slices.Sort(changes)
-	return changes
-}
-
-func (m *mutator) mismatches() float64 {
-	return m.node.exporter.Metrics(m.t).Sum("proxyhealth_mismatches", "ip_family", m.family.String())
-}
-
-// flagged reports whether the exporter finds a mismatch in the present rules.
-// If one is expected, it has the chance to without any further commit.
-func (m *mutator) flagged(expected bool) bool {
-	for end := time.Now().Add(3 * time.Second); expected && time.Now().Before(end); time.Sleep(50 * time.Millisecond) {
-		if m.mismatches() > 0 {
+	for end := time.Now().Add(wait); ; time.Sleep(pollInterval) {
+		late, scrape := !time.Now().Before(end), m.node.exporter.Metrics(m.t)
+		if scrape.Sum(m.t, "proxyhealth_mismatches")+scrape.Sum(m.t, "proxyhealth_blocked_frontends") > 0 {
 			return true
 		}
+		if late {
+			break
+		}
 	}
-	m.catchUp()
-	return m.mismatches() > 0
+	if !expected { // Being unable to tell is no agreement.
+		m.node.exporter.Await(m.t, lab.Healthy, lab.Healthy)
+	}
+	return false
 }
 
-// catchUp waits until the exporter has read every commit so far. It adds or
-// removes an empty chain, and watches the exporter's count of them.
-func (m *mutator) catchUp() {
-	labels := []string{"ip_family", m.family.String(), "backend", string(m.node.backend), "table", "filter"}
-	add, remove := "*filter\n-N KUBE-MARK-DROP\nCOMMIT\n", "*filter\n-X KUBE-MARK-DROP\nCOMMIT\n"
-	if m.native() {
-		chain := "chain " + lab.NFTFamily(m.family) + " kube-proxy endpoint-AAAAAAAA-lab/spare/tcp/"
-		add, remove, labels = "add "+chain, "delete "+chain, labels[:4]
-	}
-	script, want := add, m.node.exporter.Metrics(m.t).Value(m.t, "proxyhealth_chains", labels...)+1
-	if m.spareChain {
-		script, want = remove, want-2
-	}
-	m.spareChain = !m.spareChain
-	rigMust(m.t, m.node.write(m.family, script))
+func (m *mutator) awaitClear(undone fmt.Stringer) {
 	m.node.exporter.Eventually(m.t, func() error {
-		return rigWant(m.node.exporter.Metrics(m.t), want, "proxyhealth_chains", labels...)
+		if err := nothingFound(m.t)(m.node); err != nil {
+			return fmt.Errorf("a finding outlasts its cause: %v\n%w", undone, err)
+		}
+		return nil
 	})
 }

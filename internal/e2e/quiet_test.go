@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"regexp"
 	"strings"
@@ -14,13 +15,14 @@ import (
 // TestQuietChurn changes Services far faster than kube-proxy syncs, so the kernel is hardly ever right.
 func TestQuietChurn(t *testing.T) {
 	t.Parallel()
-	const staleAfter = 6 * time.Second
+	const staleAfter = roomyStaleAfter
 	c := lab.New(t)
 	c.Apply(t, append(lab.App("busy", 1), lab.App("flapping", 1)...)...)
-	nodes := newRig(t, c, rigProxies(lab.ProxyOptions{Flags: []string{"--iptables-min-sync-period=1s"}}), lab.ExporterOptions{StaleAfter: staleAfter})
+	nodes := startNodes(t, c, everyBackend(lab.ProxyOptions{Flags: []string{"--iptables-min-sync-period=1s"}}),
+		lab.ExporterOptions{StaleAfter: staleAfter})
 	nodes.settle(t)
 	nodes.forbidDrift(t)
-	nodes.guard(t, rigNeverStale)
+	nodes.guard(t, only(lab.Healthy))
 
 	duration := 2 * staleAfter
 	if lab.Long() {
@@ -30,10 +32,11 @@ func TestQuietChurn(t *testing.T) {
 	for i, end := 1, time.Now().Add(duration); time.Now().Before(end) && !t.Failed(); i++ {
 		for _, f := range inet.Families() {
 			// One never returns to an earlier state, and the other does nothing else.
-			c.Apply(t, lab.Slice("busy", f, i, i+1), lab.Slice("flapping", f, [][]int{{0}, {}, {0, 1}, {1}}[i%(2+2*int(f))]...))
+			c.Apply(t, lab.Slice("busy", f, i, i+1),
+				lab.Slice("flapping", f, [][]int{{0}, {}, {0, 1}, {1}}[i%(2+2*int(f))]...))
 		}
 		if n := nodes[i%len(nodes)]; !behind[n.Name] {
-			behind[n.Name] = n.exporter.Metrics(t).Sum("proxyhealth_mismatches") > 0
+			behind[n.Name] = n.exporter.Metrics(t).Sum(t, "proxyhealth_mismatches") > 0
 		}
 		time.Sleep(100 * time.Millisecond)
 	}
@@ -51,10 +54,11 @@ func TestQuietMaintenance(t *testing.T) {
 	c := lab.New(t)
 	c.Apply(t, faultServices()...)
 	// A switch of mode leaves a gap as long as kube-proxy's start-up.
-	nodes := newRig(t, c, rigProxies(lab.ProxyOptions{Version: "1.33"}), lab.ExporterOptions{StaleAfter: 20 * time.Second})
+	nodes := startNodes(t, c, everyBackend(lab.ProxyOptions{Version: "1.33"}),
+		lab.ExporterOptions{StaleAfter: 20 * time.Second})
 	nodes.settle(t)
-	nodes.guard(t, rigNeverStale)
-	replace := func(n *rigNode, b lab.Backend) {
+	nodes.guard(t, only(lab.Healthy))
+	replace := func(n *node, b lab.Backend) {
 		n.backend, n.proxy = b, n.StartProxy(t, lab.ProxyOptions{Backend: b, NodeName: lab.NodeName})
 	}
 	// With the API at rest, not even a passing mismatch is excused.
@@ -62,14 +66,14 @@ func TestQuietMaintenance(t *testing.T) {
 		if h.Family(inet.IPv4).LagSeconds+h.Family(inet.IPv6).LagSeconds > 0 {
 			return fmt.Errorf("a mismatch: %s", h.Body)
 		}
-		return rigAlwaysHealthy(h)
+		return only(lab.Healthy)(h)
 	}
 	for _, step := range []struct {
 		name  string
-		start func(*rigNode)
+		start func(*node)
 	}{
-		{"restart", func(n *rigNode) { n.proxy.Restart(t) }},
-		{"upgrade", func(n *rigNode) { replace(n, n.backend) }},
+		{"restart", func(n *node) { n.proxy.Restart(t) }},
+		{"upgrade", func(n *node) { replace(n, n.backend) }},
 	} {
 		t.Run(step.name, func(t *testing.T) {
 			nodes.forbidDrift(t)
@@ -78,14 +82,14 @@ func TestQuietMaintenance(t *testing.T) {
 				n.proxy.Stop(t)
 				step.start(n)
 			}
-			nodes.await(t, func(n *rigNode) error {
+			nodes.await(t, func(n *node) error {
 				_, page, err := n.Get(lab.ProxyMetricsURL + "/metrics")
 				if err == nil && len(regexp.MustCompile(`(?m)^kubeproxy_sync_proxy_rules_last_timestamp_seconds\S+ [1-9]`).FindAll(page, -1)) < 2 {
 					return fmt.Errorf("%s has yet to sync both families", n.Name)
 				}
 				return err
 			})
-			nodes.hold(t, time.Second, rigClean(t))
+			nodes.hold(t, time.Second, clean(t))
 			unguard()
 			nodes.settle(t)
 		})
@@ -95,11 +99,12 @@ func TestQuietMaintenance(t *testing.T) {
 		switching := nodes[:2]
 		for _, n := range switching {
 			n.proxy.Stop(t)
-			replace(n, map[lab.Backend]lab.Backend{lab.NFTables: lab.IPTablesLegacy, lab.IPTablesNFT: lab.NFTables}[n.backend])
+			replace(n,
+				map[lab.Backend]lab.Backend{lab.NFTables: lab.IPTablesLegacy, lab.IPTablesNFT: lab.NFTables}[n.backend])
 		}
 		nodes.settle(t)
-		switching.await(t, func(n *rigNode) error {
-			return rigWant(n.exporter.Metrics(t), 2, "proxyhealth_backend_info", "backend", string(n.backend))
+		switching.await(t, func(n *node) error {
+			return n.exporter.Metrics(t).Want(2, "proxyhealth_backend_info", "backend", string(n.backend))
 		})
 	})
 }
@@ -177,16 +182,14 @@ func TestQuietSurroundings(t *testing.T) {
 	t.Parallel()
 	c := lab.New(t)
 	c.Apply(t, lab.Service("early", inet.IPv4), lab.Slice("early", inet.IPv4, 0), lab.Slice("early", inet.IPv6, 0))
-	proxies := rigProxies(lab.ProxyOptions{Failing: []inet.Family{inet.IPv6}})
-	nodes := newRig(t, c, proxies, lab.ExporterOptions{StaleAfter: 5 * time.Second})
+	proxies := everyBackend(lab.ProxyOptions{Failing: []inet.Family{inet.IPv6}})
+	nodes := startNodes(t, c, proxies, lab.ExporterOptions{StaleAfter: 5 * time.Second})
 
 	t.Run("unused family fails", func(t *testing.T) {
-		unused := func(n *rigNode) error { return n.exporter.Health(t).Is(lab.Healthy, lab.Unused) }
-		nodes.await(t, func(n *rigNode) error {
-			if n.exporter.Metrics(t).Sum("proxyhealth_kube_proxy_sync_failures_total", "ip_family", "IPv6") == 0 {
-				return fmt.Errorf("%s reports no failure", n.Name)
-			}
-			return unused(n)
+		unused := func(n *node) error { return n.exporter.Health(t).Is(lab.Healthy, lab.Unused) }
+		nodes.await(t, func(n *node) error {
+			m := n.exporter.Metrics(t)
+			return errors.Join(m.WantSome("proxyhealth_kube_proxy_sync_failures_total", "ip_family", "IPv6"), unused(n))
 		})
 		nodes.hold(t, 6*time.Second, unused)
 	})
@@ -198,29 +201,29 @@ func TestQuietSurroundings(t *testing.T) {
 	nodes.forbidDrift(t)
 
 	t.Run("other programs", func(t *testing.T) {
-		nodes.guard(t, rigNeverStale)
+		nodes.guard(t, only(lab.Healthy))
 		for _, f := range inet.Families() {
 			script := strings.NewReplacer(
 				"{dns}", c.Frontend(t, "web", f).Addr().String(),
-				"{floating}", rigPick(f, "198.51.100.7", "2001:db8:7::7"),
-				"{loopback}", rigPick(f, "127.0.0.0/8", "::1"),
+				"{floating}", pick(f, "198.51.100.7", "2001:db8:7::7"),
+				"{loopback}", pick(f, "127.0.0.0/8", "::1"),
 				"{pods}", strings.Split(lab.PodCIDRs, ",")[f],
 				"{pod}", lab.EndpointIP(f, 99).String(),
-				"{podport}", mutEndpoint(f, 99).String(),
+				"{podport}", endpoint(f, 99).String(),
 			).Replace(quietNeighbours)
 			for _, n := range nodes {
 				if n.backend == lab.IPTablesLegacy {
-					rigMust(t, n.write(f, script))
+					must(t, n.write(f, script))
 					continue
 				}
-				rigMust(t, n.writeTo(lab.IPTablesNFT, f, script))
-				rigMust(t, n.writeTo(lab.NFTables, f, strings.ReplaceAll(quietNative, "FAMILY", lab.NFTFamily(f))))
+				must(t, n.writeTo(lab.IPTablesNFT, f, script))
+				must(t, n.writeTo(lab.NFTables, f, strings.ReplaceAll(quietNative, "FAMILY", lab.NFTFamily(f))))
 			}
 		}
 		// The marker is written after those rules, so they have been read by the time that it has.
 		nodes.settle(t)
 		nodes.awaitWarning(t, inet.IPv4, "")
-		nodes.hold(t, time.Second, rigClean(t))
+		nodes.hold(t, roomyStaleAfter, allClear(t))
 	})
 }
 
@@ -229,13 +232,14 @@ func TestQuietAPI(t *testing.T) {
 	t.Parallel()
 	c := lab.New(t)
 	c.Apply(t, lab.App("web", 2)...)
-	nodes := newRig(t, c, rigProxies(lab.ProxyOptions{}), lab.ExporterOptions{})
+	nodes := startNodes(t, c, everyBackend(lab.ProxyOptions{}), lab.ExporterOptions{})
 	nodes.settle(t)
 	nodes.forbidDrift(t)
-	unknown := func(n *rigNode) error { return n.exporter.Health(t).Is(lab.Unknown, lab.Unknown) }
+	healthyOrUnknown := only(lab.Healthy, lab.Unknown)
+	unknown := func(n *node) error { return n.exporter.Health(t).Is(lab.Unknown, lab.Unknown) }
 
 	t.Run("exporter behind", func(t *testing.T) {
-		nodes.guard(t, rigNeverStale)
+		nodes.guard(t, healthyOrUnknown)
 		for _, n := range nodes {
 			n.exporter.Relay.Silence()
 		}
@@ -245,7 +249,7 @@ func TestQuietAPI(t *testing.T) {
 		for _, n := range nodes {
 			n.exporter.Relay.Resume()
 		}
-		nodes.await(t, rigClean(t))
+		nodes.await(t, clean(t))
 	})
 	t.Run("both behind", func(t *testing.T) {
 		for _, n := range nodes {
@@ -253,7 +257,7 @@ func TestQuietAPI(t *testing.T) {
 			n.proxy.Relay.Silence()
 		}
 		c.Apply(t, lab.App("web", 3)...)
-		unguard := nodes.guard(t, rigNeverStale)
+		unguard := nodes.guard(t, healthyOrUnknown)
 		nodes.await(t, unknown)
 		nodes.hold(t, lab.StaleAfter, unknown)
 		unguard()
@@ -264,9 +268,9 @@ func TestQuietAPI(t *testing.T) {
 		nodes.settle(t)
 	})
 	t.Run("API server restart", func(t *testing.T) {
-		unguard := nodes.guard(t, rigNeverStale)
+		unguard := nodes.guard(t, healthyOrUnknown)
 		c.RestartAPI(t)
-		nodes.await(t, rigClean(t))
+		nodes.await(t, clean(t))
 		// kube-proxy may back off for longer than the exporter, and is then rightly blamed for the marker.
 		unguard()
 		nodes.settle(t)

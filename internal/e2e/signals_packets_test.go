@@ -18,7 +18,7 @@ import (
 func (n *signalsNode) sendInvalid(t *testing.T, f inet.Family, count int) {
 	t.Helper()
 	segment := [20]byte{1: 1, 3: 80, 12: 5 << 4, 13: 0x03}
-	signalsMust(t, n.Outside.Do(func() error {
+	must(t, n.Outside.Do(func() error {
 		conn, err := net.DialIP("ip:6", nil, &net.IPAddr{IP: lab.EndpointIP(f, 1).AsSlice()})
 		if err != nil {
 			return err
@@ -47,26 +47,36 @@ func (s *signalsLab) nfacct(t *testing.T) {
 		s.await(t, func(n *signalsNode, m lab.Metrics) error {
 			const packets, bytes = "proxyhealth_nfacct_packets_total", "proxyhealth_nfacct_bytes_total"
 			if n.version == "1.29" || n.proxy.Backend == lab.NFTables {
-				if got := m.Select(packets); len(got) > 0 || m.Sum("proxyhealth_source_errors_total", "source", "nfacct") > 0 {
+				if got := m.Select(packets); len(got) > 0 ||
+					m.WantSome("proxyhealth_source_errors_total", "source", "nfacct") == nil {
 					return fmt.Errorf("want no nfacct series and no error, got %v", got)
 				}
 				return nil
 			}
 			for _, before := range n.base.Select(packets) {
-				labels := []string{"counter", string(before.Metric["counter"]), "ip_family", string(before.Metric["ip_family"])}
+				labels := []string{"counter", string(before.Metric["counter"]), "ip_family",
+					string(before.Metric["ip_family"])}
 				if m.Value(t, packets, labels...) < float64(before.Value) {
 					t.Fatalf("%s: %v fell to %v", n, before, m.Select(packets, labels...))
 				}
 			}
 			n.base = m
-			total := fmt.Sprintf("pkts = %020.0f, bytes = %020.0f", m.Sum(packets, "counter", object), m.Sum(bytes, "counter", object))
-			if kernel := n.Run(t, "nfacct", "get", object); !strings.Contains(kernel, total) || m.Sum(packets, "counter", object) != 8*round {
+			if err := m.Want(8*round, packets, "counter", object); err != nil {
+				return err
+			}
+			total := fmt.Sprintf("pkts = %020.0f, bytes = %020.0f", m.Sum(t, packets, "counter", object),
+				m.Sum(t, bytes, "counter", object))
+			if kernel := n.Run(t, "nfacct", "get", object); !strings.Contains(kernel, total) {
 				return fmt.Errorf("the kernel has %s, the exporter %v", kernel, m.Select(packets))
 			}
 			if n.proxy.Backend == lab.IPTablesLegacy {
 				// Between polls a count can be lost to its family, but never given to the other.
-				if signalsSum(m, inet.IPv4, "nfacct_packets_total") > 3*round || signalsSum(m, inet.IPv6, "nfacct_packets_total") > 5*round {
-					t.Fatalf("%s: %v", n, m.Select(packets))
+				for _, f := range inet.Families() {
+					for _, s := range signalsOf(m, f, "nfacct_packets_total") {
+						if float64(s.Value) > pick(f, 3.0, 5.0)*round {
+							t.Fatalf("%s: %v", n, m.Select(packets))
+						}
+					}
 				}
 				return nil
 			}
@@ -85,13 +95,14 @@ func (n *signalsNode) makeFlows(t *testing.T) {
 	n.Sysctl(t, "net/netfilter/nf_conntrack_tcp_timeout_time_wait", "900")
 	send := func(to netip.AddrPort) {
 		conn, err := n.Pod.DialContext(t.Context(), "udp", to.String())
-		signalsMust(t, err)
+		must(t, err)
 		t.Cleanup(func() { conn.Close() }) // so that no later flow has its port
 		_, err = conn.Write([]byte("?"))
-		signalsMust(t, err)
+		must(t, err)
 		lab.Eventually(t, func() error {
 			port := fmt.Sprintf("sport=%d ", conn.LocalAddr().(*net.UDPAddr).Port)
-			if flows := n.Run(t, "conntrack", "-L", "-p", "udp", "-d", to.Addr().String()); !strings.Contains(flows, port) {
+			flows := n.Run(t, "conntrack", "-L", "-p", "udp", "-d", to.Addr().String())
+			if !strings.Contains(flows, port) {
 				return fmt.Errorf("no flow to %v in %q", to, flows)
 			}
 			return nil
@@ -116,7 +127,7 @@ func (n *signalsNode) makeFlows(t *testing.T) {
 	n.Run(t, "conntrack", "-I", "-t", "900", "-p", "udp", "-s", lab.PodIP(inet.IPv6).String(), "--sport", "1",
 		"-d", n.Frontend(t, "dns", inet.IPv6).Addr().String(), "--dport", strconv.Itoa(lab.Port))
 	_, err := n.Pod.Reach(n.Frontend(t, "web", inet.IPv6), lab.Patience)
-	signalsMust(t, err)
+	must(t, err)
 }
 
 func (s *signalsLab) conntrack(t *testing.T) {
@@ -126,11 +137,9 @@ func (s *signalsLab) conntrack(t *testing.T) {
 		signalsIs(1, 2, "warnings", "reason", "stale_udp_flows"),
 		func(_ *signalsNode, m lab.Metrics) error {
 			// The lab's own connections are all IPv4.
-			if v4, v6 := signalsSum(m, inet.IPv4, "conntrack_entries", "protocol", "tcp"),
-				signalsSum(m, inet.IPv6, "conntrack_entries", "protocol", "tcp"); v4 == 0 || v6 != 1 {
-				return fmt.Errorf("%v and %v TCP entries", v4, v6)
-			}
-			return nil
+			return errors.Join(
+				m.WantSome("proxyhealth_conntrack_entries", "ip_family", "IPv4", "protocol", "tcp"),
+				m.Want(1, "proxyhealth_conntrack_entries", "ip_family", "IPv6", "protocol", "tcp"))
 		})
 
 	off := s.nodes[0].StartExporter(t, lab.ExporterOptions{Flags: []string{"--no-collector.conntrack"}})

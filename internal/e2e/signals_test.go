@@ -17,12 +17,10 @@ import (
 	"proxyhealth_exporter/internal/lab"
 )
 
-// signalsNode is a node with its kube-proxy and exporter.
+// signalsNode is a node whose metrics are followed from step to step.
 type signalsNode struct {
-	*lab.Cluster
-	version  string
-	proxy    *lab.Proxy
-	exporter *lab.Exporter
+	*node
+	version string
 	// base is the scrape that the current step's increases are measured from.
 	base lab.Metrics
 }
@@ -53,16 +51,10 @@ func TestSignals(t *testing.T) {
 		{Version: "1.34", Backend: lab.IPTablesLegacy},
 		{Version: "1.34", Backend: lab.NFTables},
 	} {
-		n := &signalsNode{Cluster: c.AddNode(t, fmt.Sprintf("%s-%d", o.Backend, i)), version: o.Version}
-		n.proxy = n.StartProxy(t, o)
-		s.nodes = append(s.nodes, n)
-	}
-	for _, n := range s.nodes {
-		for _, f := range inet.Families() {
-			n.proxy.AwaitRule(t, f, lab.EndpointIP(f, 10).String())
-		}
-		n.exporter = n.StartExporter(t, lab.ExporterOptions{})
+		added := c.AddNode(t, fmt.Sprintf("%s-%d", o.Backend, i))
+		n := &signalsNode{node: startNode(t, added, o, lab.ExporterOptions{}), version: o.Version}
 		n.makeFlows(t)
+		s.nodes = append(s.nodes, n)
 	}
 	for _, step := range []struct {
 		name string
@@ -129,8 +121,8 @@ func signalsOf(m lab.Metrics, f inet.Family, name string, labels ...string) lab.
 	return m.Select("proxyhealth_"+name, append([]string{"ip_family", f.String()}, labels...)...)
 }
 
-func signalsSum(m lab.Metrics, f inet.Family, name string, labels ...string) float64 {
-	return signalsOf(m, f, name, labels...).Sum("proxyhealth_" + name)
+func signalsSum(t *testing.T, m lab.Metrics, f inet.Family, name string) float64 {
+	return m.Sum(t, "proxyhealth_"+name, "ip_family", f.String())
 }
 
 // signalsIs wants a series in each family, with these values.
@@ -147,14 +139,15 @@ func signalsIs(v4, v6 float64, name string, labels ...string) signalsCheck {
 }
 
 // signalsRose is signalsIs for the increase during the step.
-func signalsRose(v4, v6 float64, name string) signalsCheck {
+func signalsRose(t *testing.T, v4, v6 float64, name string) signalsCheck {
 	return func(n *signalsNode, m lab.Metrics) error {
-		return signalsIs(v4+signalsSum(n.base, inet.IPv4, name), v6+signalsSum(n.base, inet.IPv6, name), name)(n, m)
+		base4, base6 := signalsSum(t, n.base, inet.IPv4, name), signalsSum(t, n.base, inet.IPv6, name)
+		return signalsIs(base4+v4, base6+v6, name)(n, m)
 	}
 }
 
-func (n *signalsNode) increase(m lab.Metrics, f inet.Family, name string) float64 {
-	return signalsSum(m, f, name) - signalsSum(n.base, f, name)
+func (n *signalsNode) increase(t *testing.T, m lab.Metrics, f inet.Family, name string) float64 {
+	return signalsSum(t, m, f, name) - signalsSum(t, n.base, f, name)
 }
 
 const signalsLatency = "network_programming_duration_seconds"
@@ -174,21 +167,23 @@ func (s *signalsLab) oneChange(t *testing.T) {
 		began := time.Now()
 		s.move(t, f, 11, -10*time.Second)
 		s.await(t,
-			signalsRose(rise[0], rise[1], "endpoint_changes_total"), signalsRose(0, 0, "service_changes_total"),
-			signalsRose(rise[0], rise[1], signalsLatency+"_count"),
+			signalsRose(t, rise[0], rise[1], "endpoint_changes_total"), signalsRose(t, 0, 0, "service_changes_total"),
+			signalsRose(t, rise[0], rise[1], signalsLatency+"_count"),
 			func(n *signalsNode, m lab.Metrics) error {
-				if got, most := n.increase(m, f, signalsLatency+"_sum"), 10+time.Since(began).Seconds(); got < 10 || got > most {
+				got, most := n.increase(t, m, f, signalsLatency+"_sum"), 10+time.Since(began).Seconds()
+				if got < 10 || got > most {
 					return fmt.Errorf("a latency of %v s in %v, want 10 to %v", got, f, most)
 				}
-				written := n.increase(m, f, "rules_written_total")
-				if other := n.increase(m, f.Other(), "rules_written_total"); written == 0 || other != 0 {
+				written := n.increase(t, m, f, "rules_written_total")
+				if other := n.increase(t, m, f.Other(), "rules_written_total"); written == 0 || other != 0 {
 					return fmt.Errorf("%v rules written in %v, and %v in the other family", written, f, other)
 				}
 				if n.version == "1.29" || n.proxy.Backend != lab.IPTablesNFT {
 					return nil
 				}
 				// Where both count exactly, and kube-proxy by family, they must agree.
-				if own := n.proxy.Metrics(t).Sum("kubeproxy_sync_proxy_rules_iptables_last", "ip_family", f.String()); own != written {
+				own := n.proxy.Metrics(t).Sum(t, "kubeproxy_sync_proxy_rules_iptables_last", "ip_family", f.String())
+				if own != written {
 					return fmt.Errorf("%v rules written in %v, but kube-proxy says %v", written, f, own)
 				}
 				return nil
@@ -200,7 +195,8 @@ func (s *signalsLab) oneChange(t *testing.T) {
 
 	// The controller's clock is ahead.
 	s.move(t, inet.IPv6, 12, time.Hour)
-	s.await(t, signalsRose(0, 1, "endpoint_changes_total"), signalsIs(0, 0, "endpoint_changes_pending"), signalsRose(0, 0, signalsLatency+"_sum"))
+	s.await(t, signalsRose(t, 0, 1, "endpoint_changes_total"), signalsIs(0, 0, "endpoint_changes_pending"),
+		signalsRose(t, 0, 0, signalsLatency+"_sum"))
 }
 
 func (s *signalsLab) pending(t *testing.T) {
@@ -212,12 +208,13 @@ func (s *signalsLab) pending(t *testing.T) {
 	s.Apply(t, other, signalsSlice(inet.IPv6, 13, 0))
 	s.move(t, inet.IPv4, 13, 0)
 	s.await(t,
-		signalsRose(1, 1, "service_changes_total"), signalsRose(1, 1, "endpoint_changes_total"),
+		signalsRose(t, 1, 1, "service_changes_total"), signalsRose(t, 1, 1, "endpoint_changes_total"),
 		signalsIs(0, 1, "service_changes_pending"), signalsIs(0, 1, "endpoint_changes_pending"),
-		signalsRose(1, 0, signalsLatency+"_count"),
+		signalsRose(t, 1, 0, signalsLatency+"_count"),
 		func(_ *signalsNode, m lab.Metrics) error {
 			for _, f := range inet.Families() {
-				queued, synced := signalsSum(m, f, "last_queued_timestamp_seconds"), signalsSum(m, f, "last_synced_timestamp_seconds")
+				queued := signalsSum(t, m, f, "last_queued_timestamp_seconds")
+				synced := signalsSum(t, m, f, "last_synced_timestamp_seconds")
 				if behind := synced < queued; behind != (f == inet.IPv6) || synced == 0 {
 					return fmt.Errorf("%v was last queued at %f and synced at %f", f, queued, synced)
 				}
@@ -245,9 +242,9 @@ func (s *signalsLab) pending(t *testing.T) {
 	s.Apply(t, lab.Slice("other", inet.IPv6, 3))
 	s.await(t,
 		signalsIs(0, 0, "service_changes_pending"), signalsIs(0, 0, "endpoint_changes_pending"),
-		signalsRose(1, 1, signalsLatency+"_count"),
+		signalsRose(t, 1, 1, signalsLatency+"_count"),
 		func(n *signalsNode, m lab.Metrics) error {
-			if got := n.increase(m, inet.IPv6, signalsLatency+"_sum"); got < lab.StaleAfter.Seconds() {
+			if got := n.increase(t, m, inet.IPv6, signalsLatency+"_sum"); got < lab.StaleAfter.Seconds() {
 				return fmt.Errorf("a change that was held until it went stale took %v s", got)
 			}
 			return nil
@@ -267,13 +264,14 @@ func (s *signalsLab) noLocalEndpoints(t *testing.T) {
 	s.await(t,
 		signalsIs(1, 0, "no_local_endpoints", "traffic_policy", "internal"),
 		signalsIs(0, 1, "no_local_endpoints", "traffic_policy", "external"),
-		signalsRose(1, 2, "service_changes_total"))
+		signalsRose(t, 1, 2, "service_changes_total"))
 }
 
 // relayed compares with kube-proxy's own numbers, which by now include failures.
 func (s *signalsLab) relayed(t *testing.T) {
 	s.await(t, func(n *signalsNode, m lab.Metrics) error {
-		const durations, failures = "proxyhealth_kube_proxy_sync_duration_seconds", "proxyhealth_kube_proxy_sync_failures_total"
+		const durations = "proxyhealth_kube_proxy_sync_duration_seconds"
+		const failures = "proxyhealth_kube_proxy_sync_failures_total"
 		own := n.proxy.Metrics(t)
 		families := map[string][]string{"IPv4": {"ip_family", "IPv4"}, "IPv6": {"ip_family", "IPv6"}}
 		if n.version == "1.29" {
@@ -292,20 +290,31 @@ func (s *signalsLab) relayed(t *testing.T) {
 			for _, kind := range []string{"full", "partial"} {
 				name := "kubeproxy_sync_" + kind + "_proxy_rules_duration_seconds"
 				for _, part := range []string{"_count", "_sum"} {
-					equal(family+" "+kind+part, m.Sum(durations+part, "ip_family", family, "kind", kind), own.Sum(name+part, selector...))
+					equal(family+" "+kind+part, m.Sum(t, durations+part, "ip_family", family, "kind", kind),
+						own.Sum(t, name+part, selector...))
 				}
-				equal(family+" "+kind+"_bucket", m.Sum(durations+"_bucket", "ip_family", family, "kind", kind, "le", "0.064"),
-					own.Select(name+"_bucket", selector...).Sum(name+"_bucket", "le", "0.064"))
+				equal(family+" "+kind+"_bucket",
+					m.Sum(t, durations+"_bucket", "ip_family", family, "kind", kind, "le", "0.064"),
+					own.Select(name+"_bucket", selector...).Sum(t, name+"_bucket", "le", "0.064"))
 			}
-			const prefix = "kubeproxy_sync_proxy_rules_"
-			failed := own.Sum(prefix+"iptables_restore_failures_total", selector...) + own.Sum(prefix+"nftables_sync_failures_total", selector...)
-			cleanups := own.Sum(prefix+"nftables_cleanup_failures_total", selector...)
-			equal(family+" failures", m.Sum(failures, "ip_family", family), failed+cleanups)
-			equal(family+" cleanup failures", m.Sum(failures, "ip_family", family, "kind", "cleanup"), cleanups)
-			equal(family+" partial failures", m.Sum(failures, "ip_family", family, "kind", "partial"),
-				own.Sum(prefix+"iptables_partial_restore_failures_total", selector...))
+			// kube-proxy publishes a counter with a family label only once it has counted something.
+			counted := func(name string) (sum float64) {
+				for _, s := range own.Select("kubeproxy_sync_proxy_rules_"+name+"_failures_total", selector...) {
+					sum += float64(s.Value)
+				}
+				return sum
+			}
+			failed := counted("iptables_restore") + counted("nftables_sync")
+			kind, ofKind := "partial", counted("iptables_partial_restore")
+			if n.backend == lab.NFTables {
+				kind, ofKind = "cleanup", counted("nftables_cleanup")
+			}
+			errs = append(errs,
+				m.Want(failed+counted("nftables_cleanup"), failures, "ip_family", family),
+				m.Want(ofKind, failures, "ip_family", family, "kind", kind))
 			if (failed == 0) != (family == "IPv4") || len(m.Select(failures, "ip_family", family)) != 2 {
-				errs = append(errs, fmt.Errorf("kube-proxy failed %v times in %s, relayed as %v", failed, family, m.Select(failures)))
+				errs = append(errs,
+					fmt.Errorf("kube-proxy failed %v times in %s, relayed as %v", failed, family, m.Select(failures)))
 			}
 		}
 		return errors.Join(errs...)
@@ -333,8 +342,8 @@ func (s *signalsLab) resync(t *testing.T) {
 		}
 	}
 	s.await(t,
-		signalsRose(1, 1, "endpoint_changes_total"), signalsIs(0, 0, "endpoint_changes_pending"),
-		signalsRose(0, 0, "service_changes_total"), signalsRose(0, 0, signalsLatency+"_count"))
+		signalsRose(t, 1, 1, "endpoint_changes_total"), signalsIs(0, 0, "endpoint_changes_pending"),
+		signalsRose(t, 0, 0, "service_changes_total"), signalsRose(t, 0, 0, signalsLatency+"_count"))
 }
 
 func (s *signalsLab) exposition(t *testing.T) {
@@ -348,26 +357,20 @@ func (s *signalsLab) exposition(t *testing.T) {
 
 	n := s.nodes[0]
 	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, n.exporter.URL+"/metrics", nil)
-	signalsMust(t, err)
+	must(t, err)
 	format := expfmt.NewFormat(expfmt.TypeProtoDelim)
 	req.Header.Set("Accept", string(format))
 	resp, err := n.HTTP.Do(req)
-	signalsMust(t, err)
+	must(t, err)
 	defer resp.Body.Close()
 	var family dto.MetricFamily
 	for d := expfmt.NewDecoder(bufio.NewReader(resp.Body), format); family.GetName() != "proxyhealth_"+signalsLatency; {
-		signalsMust(t, d.Decode(&family))
+		must(t, d.Decode(&family))
 	}
 	for _, m := range family.GetMetric() {
-		if h := m.GetHistogram(); len(h.GetPositiveSpan()) == 0 || len(h.GetNegativeSpan()) > 0 || len(h.GetBucket()) > 12 {
+		if h := m.GetHistogram(); len(h.GetPositiveSpan()) == 0 || len(h.GetNegativeSpan()) > 0 ||
+			len(h.GetBucket()) > 12 {
 			t.Errorf("want a native histogram with no negative sample, and a few classic buckets: %v", m)
 		}
-	}
-}
-
-func signalsMust(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

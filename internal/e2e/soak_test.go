@@ -30,12 +30,14 @@ func TestSoak(t *testing.T) {
 	var exporters []*lab.Exporter
 	for _, b := range backends {
 		node := c.AddNode(t, string(b))
-		proxies = append(proxies, node.StartProxy(t, lab.ProxyOptions{Backend: b, Flags: []string{"--iptables-min-sync-period=1s"}}))
+		proxies = append(proxies,
+			node.StartProxy(t, lab.ProxyOptions{Backend: b, Flags: []string{"--iptables-min-sync-period=1s"}}))
 		exporters = append(exporters, node.StartExporter(t, lab.ExporterOptions{StaleAfter: 30 * time.Second}))
 	}
 
 	// Each has the growth that noise can explain.
-	slack := map[string]float64{"go_memstats_next_gc_bytes": 1 << 20, "process_resident_memory_bytes": 4 << 20, "go_goroutines": 1, "process_open_fds": 1}
+	slack := map[string]float64{"go_memstats_next_gc_bytes": 1 << 20, "process_resident_memory_bytes": 4 << 20,
+		"go_goroutines": 1, "process_open_fds": 1}
 	series := map[string][]float64{}
 	start, steps := time.Now(), 0
 	for i := range samples {
@@ -59,7 +61,8 @@ func TestSoak(t *testing.T) {
 	median := func(v []float64) float64 { return slices.Sorted(slices.Values(v))[len(v)/2] }
 	for n, e := range exporters {
 		e.AwaitSynced(t)
-		if drift := e.Metrics(t).Sum("proxyhealth_drift_events_total"); drift != 0 || strings.Contains(e.Log(), "state=stale") {
+		if drift := e.Metrics(t).Sum(t, "proxyhealth_drift_events_total"); drift != 0 ||
+			strings.Contains(e.Log(), "state=stale") {
 			t.Errorf("%s: a false alarm, with %v drift events", backends[n], drift)
 		}
 		for name, allowed := range slack {

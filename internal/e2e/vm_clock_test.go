@@ -33,7 +33,7 @@ func vmClockJumps(t *testing.T, c *lab.Cluster) {
 	e.AwaitSynced(t)
 	proxy.Freeze()
 	c.Apply(t, lab.Slice("web", inet.IPv6, 0))
-	vmAwaitSum(t, e, 1, "proxyhealth_mismatches")
+	awaitSum(t, e, 1, "proxyhealth_mismatches")
 	changes, lag := strings.Count(e.Log(), "State changed"), 0.0
 	for _, d := range []time.Duration{time.Hour, -2 * time.Hour, time.Hour} {
 		jump(d)

@@ -34,8 +34,8 @@ func TestSoakMillionFlows(t *testing.T) {
 		e := c.StartExporter(t, lab.ExporterOptions{StaleAfter: time.Minute})
 		defer e.Stop(t)
 		e.Await(t, lab.Healthy, lab.Healthy)
-		vmAwaitSum(t, e, 2, "proxyhealth_source_up", "source", "conntrack")
-		vmAwaitSum(t, e, entries, "proxyhealth_conntrack_entries", "protocol", "udp")
+		awaitSum(t, e, 2, "proxyhealth_source_up", "source", "conntrack")
+		awaitSum(t, e, entries, "proxyhealth_conntrack_entries", "protocol", "udp")
 		return e.Usage(t).PeakRSS
 	}
 	empty := peak(0)

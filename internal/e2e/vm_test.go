@@ -28,7 +28,7 @@ func vmGuest(t *testing.T, kernelArgs ...string) *lab.API {
 	// kube-proxy sets its sysctls before anything would load it.
 	vm.Modprobe(t, n, "nf_conntrack")
 	api := vm.API(t)
-	api.Apply(t, lab.App("web", 3)...)
+	api.Apply(t, pinned(lab.Service("web"), 0), lab.Slice("web", inet.IPv4, 0, 1, 2), lab.Slice("web", inet.IPv6, 0, 1, 2))
 	return api
 }
 
@@ -39,7 +39,8 @@ func TestVMIPVS(t *testing.T) {
 	}
 	t.Run("reading loads no module", ipvsStaysUnloaded)
 	t.Run("mode switch", func(t *testing.T) { ipvsModeSwitch(t, api.AddNode(t, "switched")) })
-	ipvsNodeTests(t, api.AddNode(t, "ipvs"))
+	vm.Modprobe(t, lab.NewNamespace(t), "bridge", "br_netfilter")
+	ipvsNodeTests(t, api.AddWiredNode(t, "ipvs"))
 }
 
 func TestVMBackends(t *testing.T) {
@@ -68,12 +69,12 @@ func TestVMWithoutIPv6OrNFTables(t *testing.T) {
 	e := c.StartExporter(t, lab.ExporterOptions{})
 	e.Await(t, lab.Healthy, lab.Unused)
 	e.Hold(t, 2*lab.StaleAfter, lab.Healthy, lab.Unused)
-	coreAwaitSource(t, e, "nftables", 0, 0)
+	awaitSource(t, e, "nftables", 0, 0)
 
 	// A Service that this kernel cannot serve fails its own family alone.
 	c.Apply(t, lab.Service("six", inet.IPv6), lab.Slice("six", inet.IPv6, 1))
 	e.Eventually(t, func() error {
-		if h := e.Health(t); h.Family(inet.IPv4).State != lab.Healthy || !coreFails(h.Family(inet.IPv6)) {
+		if h := e.Health(t); h.Family(inet.IPv4).State != lab.Healthy || !failing(h.Family(inet.IPv6)) {
 			return fmt.Errorf("want IPv6 alone to fail, got %s", h.Body)
 		}
 		return nil
@@ -102,7 +103,7 @@ func vmSmoke(t *testing.T, c *lab.Cluster, backend lab.Backend) {
 		if h.Family(f).Backend != backend {
 			t.Errorf("want backend %s, got %s", backend, h.Body)
 		}
-		vmAwaitSum(t, e, udpFlows[f], "proxyhealth_conntrack_entries", "ip_family", f.String(), "protocol", "udp")
+		awaitSum(t, e, udpFlows[f], "proxyhealth_conntrack_entries", "ip_family", f.String(), "protocol", "udp")
 	}
 
 	const counter, dropped = "proxyhealth_nfacct_packets_total", "ct_state_invalid_dropped_pkts"
@@ -121,14 +122,14 @@ func vmSmoke(t *testing.T, c *lab.Cluster, backend lab.Backend) {
 	proxy.AllowWrites(t, inet.IPv6)
 	c.Apply(t, lab.App("web", 5)...)
 	e.Await(t, lab.Healthy, lab.Healthy)
-	vmAwaitSum(t, e, 5, "proxyhealth_endpoints_programmed", "ip_family", "IPv6")
+	awaitSum(t, e, 5, "proxyhealth_endpoints_programmed", "ip_family", "IPv6")
 
 	if backend.Mode() == "iptables" {
-		vmAwaitSum(t, e, invalid[inet.IPv4]+invalid[inet.IPv6], counter, "counter", dropped)
+		awaitSum(t, e, invalid[inet.IPv4]+invalid[inet.IPv6], counter, "counter", dropped)
 	}
 	if backend == lab.IPTablesNFT {
 		for _, f := range inet.Families() {
-			vmAwaitSum(t, e, invalid[f], counter, "counter", dropped, "ip_family", f.String())
+			awaitSum(t, e, invalid[f], counter, "counter", dropped, "ip_family", f.String())
 		}
 	}
 }
@@ -143,15 +144,4 @@ func vmSend(t *testing.T, from *lab.Namespace, network, address string, payload 
 	if _, err := conn.Write(payload); err != nil {
 		t.Fatal(err)
 	}
-}
-
-func vmAwaitSum(t *testing.T, e *lab.Exporter, want int, name string, labels ...string) {
-	t.Helper()
-	e.Eventually(t, func() error {
-		m := e.Metrics(t)
-		if got := m.Sum(name, labels...); got != float64(want) {
-			return fmt.Errorf("%s%q = %v, want %d, among:\n%v", name, labels, got, want, m.Select(name))
-		}
-		return nil
-	})
 }

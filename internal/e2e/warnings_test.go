@@ -13,30 +13,16 @@ import (
 	"proxyhealth_exporter/internal/lab"
 )
 
-// awaitWarning waits until the nodes are clean, and f has this warning and no
-// family any other. An empty reason means no warning at all.
-func (r rig) awaitWarning(t *testing.T, f inet.Family, reason string) {
-	t.Helper()
-	r.await(t, func(n *rigNode) error {
-		warnings := n.exporter.Metrics(t).Select("proxyhealth_warnings")
-		wanted := warnings.Sum("proxyhealth_warnings", "ip_family", f.String(), "reason", reason)
-		if wanted == 0 && reason != "" || warnings.Sum("proxyhealth_warnings") != wanted {
-			return fmt.Errorf("want only the %v warning %q, got:\n%v", f, reason, warnings)
-		}
-		return rigClean(t)(n)
-	})
-}
-
 func TestWarnings(t *testing.T) {
 	t.Parallel()
 	c := lab.New(t)
 	c.Apply(t, lab.App("web", 2)...)
-	nodes := newRig(t, c, rigProxies(lab.ProxyOptions{}), lab.ExporterOptions{})
+	nodes := startNodes(t, c, everyBackend(lab.ProxyOptions{}), lab.ExporterOptions{StaleAfter: roomyStaleAfter})
 	nodes.settle(t)
 	nodes.awaitWarning(t, inet.IPv4, "")
-	nodes.guard(t, rigNeverStale)
+	nodes.guard(t, only(lab.Healthy))
 
-	faultEach(t, 0, "topology_ignored", func(t *testing.T, f inet.Family) {
+	inFamilies(t, 0, "topology_ignored", func(t *testing.T, f inet.Family) {
 		allow := nodes.failWrites(t, f)
 		slice := lab.Slice("web", f, 0, 1)
 		for i, zone := range []string{lab.Zone, "zone-b"} {
@@ -44,13 +30,13 @@ func TestWarnings(t *testing.T) {
 		}
 		c.Apply(t, slice)
 		nodes.awaitWarning(t, f, "topology_ignored")
-		nodes.hold(t, lab.StaleAfter, rigClean(t))
+		nodes.hold(t, roomyStaleAfter, clean(t))
 		allow()
 		c.Apply(t, lab.Slice("web", f, 0, 1))
 		nodes.settle(t)
 		nodes.awaitWarning(t, f, "")
 	})
-	faultEach(t, 1, "no_route", func(t *testing.T, f inet.Family) {
+	inFamilies(t, 1, "no_route", func(t *testing.T, f inet.Family) {
 		for _, step := range [][2]string{{"delete", "no_route"}, {"add", ""}} {
 			for _, n := range nodes {
 				n.Run(t, "ip", "route", step[0], "default", "via", lab.OutsideIP(f).String())
@@ -58,10 +44,10 @@ func TestWarnings(t *testing.T) {
 			nodes.awaitWarning(t, f, step[1])
 		}
 	})
-	faultEach(t, 1, "forwarding_off", func(t *testing.T, f inet.Family) {
+	inFamilies(t, 1, "forwarding_off", func(t *testing.T, f inet.Family) {
 		for _, step := range [][2]string{{"0", "forwarding_off"}, {"1", ""}} {
 			for _, n := range nodes {
-				n.Sysctl(t, rigPick(f, "net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding"), step[0])
+				n.Sysctl(t, pick(f, "net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding"), step[0])
 			}
 			nodes.awaitWarning(t, f, step[1])
 		}
@@ -73,10 +59,10 @@ func TestDriftRepairedBetweenScrapes(t *testing.T) {
 	t.Parallel()
 	c := lab.New(t)
 	c.Apply(t, lab.App("web", 2)...)
-	nodes := newRig(t, c, rigProxies(lab.ProxyOptions{}), lab.ExporterOptions{StaleAfter: lab.Patience})
+	nodes := startNodes(t, c, everyBackend(lab.ProxyOptions{}), lab.ExporterOptions{StaleAfter: lab.Patience})
 	nodes.settle(t)
 	awaitLag := func(f inet.Family, lagging bool) {
-		nodes.await(t, func(n *rigNode) error {
+		nodes.await(t, func(n *node) error {
 			if h := n.exporter.Health(t); h.Family(f).LagSeconds > 0 != lagging {
 				return fmt.Errorf("want lag to be %v, got %s", lagging, h.Body)
 			}
@@ -87,19 +73,20 @@ func TestDriftRepairedBetweenScrapes(t *testing.T) {
 	for _, f := range []inet.Family{inet.IPv6, inet.IPv4, inet.IPv6} {
 		restore := nodes.save(t, f)
 		for _, n := range nodes {
-			faultFlush(t, n, f)
+			flushRules(t, n, f)
 		}
 		awaitLag(f, true)
 		restore()
 		awaitLag(f, false)
 		want[f]++
-		nodes.await(t, func(n *rigNode) error {
+		nodes.await(t, func(n *node) error {
 			for _, f := range inet.Families() {
-				if err := rigWant(n.exporter.Metrics(t), want[f], "proxyhealth_drift_events_total", "ip_family", f.String()); err != nil {
+				if err := n.exporter.Metrics(t).Want(want[f], "proxyhealth_drift_events_total", "ip_family",
+					f.String()); err != nil {
 					return err
 				}
 			}
-			return rigClean(t)(n)
+			return clean(t)(n)
 		})
 	}
 }
@@ -118,11 +105,12 @@ func TestMismatchesByName(t *testing.T) {
 	for _, name := range older {
 		ignoreOlder = append(ignoreOlder, "--health.ignore-service=default/"+name)
 	}
-	plain := rig{newRigNode(t, c, lab.ProxyOptions{Backend: lab.NFTables}, lab.ExporterOptions{Flags: []string{"--log.format=json"}})}
-	another := func(flags ...string) rig {
+	plain := group{startNode(t, c, lab.ProxyOptions{Backend: lab.NFTables},
+		lab.ExporterOptions{Flags: []string{"--log.format=json"}})}
+	another := func(flags ...string) group {
 		n := *plain[0]
 		n.exporter = c.StartExporter(t, lab.ExporterOptions{Flags: flags})
-		return rig{&n}
+		return group{&n}
 	}
 	// The same name in another namespace is another Service.
 	ignoring := another(append(ignoreOlder, "--health.ignore-service=kube-system/a")...)
@@ -131,12 +119,13 @@ func TestMismatchesByName(t *testing.T) {
 	all.settle(t)
 	logged := len(plain[0].exporter.Log())
 
-	awaitNames := func(r rig, overdue int, names []string) {
+	awaitNames := func(r group, overdue int, names []string) {
 		t.Helper()
-		r.await(t, func(n *rigNode) error {
+		r.await(t, func(n *node) error {
 			m := n.exporter.Metrics(t)
 			for _, name := range names {
-				err := rigWant(m, 1, "proxyhealth_mismatch_info", "ip_family", f.String(), "reason", "missing_endpoint", "service_namespace", "default", "service_name", name)
+				err := m.Want(1, "proxyhealth_mismatch_info", "ip_family", f.String(), "reason", "missing_endpoint",
+					"service_namespace", "default", "service_name", name)
 				if err != nil {
 					return err
 				}
@@ -144,7 +133,7 @@ func TestMismatchesByName(t *testing.T) {
 			if info := m.Select("proxyhealth_mismatch_info"); len(info) != len(names) {
 				return fmt.Errorf("want only %v named, got:\n%v", names, info)
 			}
-			return rigWant(m, float64(overdue), "proxyhealth_mismatches_overdue")
+			return m.Want(float64(overdue), "proxyhealth_mismatches_overdue")
 		})
 	}
 	scale := func(names []string) {
@@ -155,7 +144,7 @@ func TestMismatchesByName(t *testing.T) {
 	allow := plain.failWrites(t, f)
 	scale(older)
 	awaitNames(plain, 5, older)
-	ignoring.hold(t, lab.StaleAfter/3, rigClean(t))
+	ignoring.hold(t, lab.StaleAfter/3, clean(t))
 
 	scale(newer)
 	awaitNames(plain, 7, older)
@@ -170,9 +159,10 @@ func TestMismatchesByName(t *testing.T) {
 	var changes []string
 	for line := range strings.Lines(plain[0].exporter.Log()[logged:]) {
 		var entry map[string]any
-		rigMust(t, json.Unmarshal([]byte(line), &entry))
+		must(t, json.Unmarshal([]byte(line), &entry))
 		if entry["state"] != nil {
-			changes = append(changes, fmt.Sprint(entry["ip_family"], " ", entry["state"], " ", strings.Contains(line, "missing_endpoint")))
+			changes = append(changes,
+				fmt.Sprint(entry["ip_family"], " ", entry["state"], " ", strings.Contains(line, "missing_endpoint")))
 		}
 	}
 	if want := []string{"IPv6 stale true", "IPv6 healthy false"}; !slices.Equal(changes, want) {

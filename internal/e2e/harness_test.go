@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"net/netip"
 	"regexp"
 	"strings"
 	"sync"
@@ -14,19 +15,20 @@ import (
 	"proxyhealth_exporter/internal/lab"
 )
 
-// A rig is several nodes on one control plane, each with a kube-proxy and an
+// A group is several nodes on one control plane, each with a kube-proxy and an
 // exporter. Tests take them through each step together, so they share its wait.
-type rig []*rigNode
+type group []*node
 
-type rigNode struct {
+// A node is a lab node with its kube-proxy and exporter.
+type node struct {
 	*lab.Cluster
 	backend  lab.Backend
 	proxy    *lab.Proxy
 	exporter *lab.Exporter
 }
 
-// rigProxies returns o once for each backend.
-func rigProxies(o lab.ProxyOptions) []lab.ProxyOptions {
+// everyBackend returns o once for each backend.
+func everyBackend(o lab.ProxyOptions) []lab.ProxyOptions {
 	var proxies []lab.ProxyOptions
 	for _, o.Backend = range lab.Backends() {
 		proxies = append(proxies, o)
@@ -34,25 +36,39 @@ func rigProxies(o lab.ProxyOptions) []lab.ProxyOptions {
 	return proxies
 }
 
-// newRig starts nodes that all go by [lab.NodeName], so that the same endpoints are local to each.
-func newRig(t *testing.T, c *lab.Cluster, proxies []lab.ProxyOptions, o lab.ExporterOptions) rig {
+// startNodes starts nodes that all go by [lab.NodeName], so that the same endpoints are local to each.
+func startNodes(t *testing.T, c *lab.Cluster, proxies []lab.ProxyOptions, o lab.ExporterOptions) group {
 	t.Helper()
-	var r rig
+	return startGroup(t, c.AddNode, proxies, o)
+}
+
+// startWiredNodes is startNodes with nodes that real connections can judge. See [lab.API.AddWiredNode].
+func startWiredNodes(t *testing.T, c *lab.Cluster, proxies []lab.ProxyOptions, o lab.ExporterOptions) group {
+	t.Helper()
+	return startGroup(t, c.AddWiredNode, proxies, o)
+}
+
+func startGroup(
+	t *testing.T, add func(lab.TB, string) *lab.Cluster, proxies []lab.ProxyOptions, o lab.ExporterOptions,
+) group {
+	t.Helper()
+	var g group
 	o.NodeName = lab.NodeName
 	for _, p := range proxies {
 		p.NodeName = cmp.Or(p.NodeName, lab.NodeName)
-		r = append(r, newRigNode(t, c.AddNode(t, strings.TrimSuffix(string(p.Backend)+"-"+p.Version, "-")), p, o))
+		g = append(g, startNode(t, add(t, strings.TrimSuffix(string(p.Backend)+"-"+p.Version, "-")), p, o))
 	}
-	return r
+	return g
 }
 
-func newRigNode(t *testing.T, c *lab.Cluster, p lab.ProxyOptions, o lab.ExporterOptions) *rigNode {
+func startNode(t *testing.T, c *lab.Cluster, p lab.ProxyOptions, o lab.ExporterOptions) *node {
 	t.Helper()
-	n := &rigNode{Cluster: c, backend: p.Backend, proxy: c.StartProxy(t, p)}
+	n := &node{Cluster: c, backend: p.Backend, proxy: c.StartProxy(t, p)}
 	if len(p.Failing) == 0 {
 		// A slow first sync would be a real fault. Every sync writes this rule.
 		for _, f := range inet.Families() {
-			n.proxy.AwaitRule(t, f, map[string]string{"nftables": "masquerade", "iptables": "MASQUERADE"}[p.Backend.Mode()])
+			n.proxy.AwaitRule(t, f,
+				map[string]string{"nftables": "masquerade", "iptables": "MASQUERADE"}[p.Backend.Mode()])
 		}
 	}
 	n.exporter = c.StartExporter(t, o)
@@ -64,7 +80,7 @@ func newRigNode(t *testing.T, c *lab.Cluster, p lab.ProxyOptions, o lab.Exporter
 	return n
 }
 
-func (n *rigNode) status() string {
+func (n *node) status() string {
 	_, body, err := n.Get(n.exporter.URL + "/status?format=json")
 	if compact, jsonErr := json.Marshal(json.RawMessage(body)); jsonErr == nil {
 		body = compact
@@ -75,17 +91,17 @@ func (n *rigNode) status() string {
 	return fmt.Sprintf("%s: %.6000s", n.Name, body)
 }
 
-func (n *rigNode) rules(t *testing.T, f inet.Family) string {
+func (n *node) rules(t *testing.T, f inet.Family) string {
 	t.Helper()
 	rules, err := n.Rules(n.backend, f)
-	rigMust(t, err)
+	must(t, err)
 	return rules
 }
 
 // write commits a script for nft or iptables-restore, whichever the backend takes.
-func (n *rigNode) write(f inet.Family, script string) error { return n.writeTo(n.backend, f, script) }
+func (n *node) write(f inet.Family, script string) error { return n.writeTo(n.backend, f, script) }
 
-func (n *rigNode) writeTo(b lab.Backend, f inet.Family, script string) (err error) {
+func (n *node) writeTo(b lab.Backend, f inet.Family, script string) (err error) {
 	if b == lab.NFTables {
 		_, err = n.Try(script, "nft", "-f", "-")
 	} else {
@@ -95,27 +111,28 @@ func (n *rigNode) writeTo(b lab.Backend, f inet.Family, script string) (err erro
 }
 
 // damage runs nft commands, in which TABLE stands for kube-proxy's, or else iptables commands on nat.
-func (n *rigNode) damage(t *testing.T, f inet.Family, nft, iptables string) {
+func (n *node) damage(t *testing.T, f inet.Family, nft, iptables string) {
 	t.Helper()
 	script := "*nat\n" + iptables + "\nCOMMIT\n"
 	if n.backend == lab.NFTables {
 		script = strings.NewReplacer("TABLE", lab.NFTFamily(f)+" kube-proxy", "FAMILY", lab.NFTFamily(f)).Replace(nft)
 	}
-	rigMust(t, n.write(f, script))
+	must(t, n.write(f, script))
 }
 
 // load replaces one family's rules in a backend with a dump.
-func (n *rigNode) load(t *testing.T, b lab.Backend, f inet.Family, dump string) {
+func (n *node) load(t *testing.T, b lab.Backend, f inet.Family, dump string) {
 	t.Helper()
 	if b == lab.NFTables {
-		n.Pipe(t, fmt.Sprintf("add table %[1]s kube-proxy\ndelete table %[1]s kube-proxy\n%s", lab.NFTFamily(f), dump), "nft", "-f", "-")
+		n.Pipe(t, fmt.Sprintf("add table %[1]s kube-proxy\ndelete table %[1]s kube-proxy\n%s", lab.NFTFamily(f), dump),
+			"nft", "-f", "-")
 	} else {
 		n.Pipe(t, dump, b.IPTables(f)+"-restore", "--wait")
 	}
 }
 
 // find returns the first group of a pattern's first match in a family's rules.
-func (n *rigNode) find(t *testing.T, f inet.Family, nft, iptables string) string {
+func (n *node) find(t *testing.T, f inet.Family, nft, iptables string) string {
 	t.Helper()
 	pattern, rules := iptables, n.rules(t, f)
 	if n.backend == lab.NFTables {
@@ -129,9 +146,9 @@ func (n *rigNode) find(t *testing.T, f inet.Family, nft, iptables string) string
 }
 
 // await polls each node until check passes. It gives up once a guard has failed the test.
-func (r rig) await(t *testing.T, check func(*rigNode) error) {
+func (g group) await(t *testing.T, check func(*node) error) {
 	t.Helper()
-	for _, n := range r {
+	for _, n := range g {
 		n.exporter.Eventually(t, func() error {
 			err := check(n)
 			if err != nil && t.Failed() {
@@ -146,45 +163,42 @@ func (r rig) await(t *testing.T, check func(*rigNode) error) {
 }
 
 // hold requires check to pass on every node for d.
-func (r rig) hold(t *testing.T, d time.Duration, check func(*rigNode) error) {
+func (g group) hold(t *testing.T, d time.Duration, check func(*node) error) {
 	t.Helper()
 	lab.Consistently(t, d, func() error {
-		for _, n := range r {
+		for _, n := range g {
 			if err := check(n); err != nil {
 				return fmt.Errorf("%w\n%s", err, n.status())
 			}
 		}
-		time.Sleep(rigPoll)
+		time.Sleep(pollInterval)
 		return nil
 	})
 }
 
-// rigPoll spares the processor: no state that matters lasts less.
-const rigPoll = 200 * time.Millisecond
+// roomyStaleAfter is for tests that forbid any state but healthy. It leaves
+// kube-proxy and the exporter time to do their work on a busy machine.
+const roomyStaleAfter = 2 * lab.StaleAfter
 
-// rigClean passes when both families are healthy, with no mismatch of any age.
-func rigClean(t *testing.T) func(*rigNode) error {
-	return func(n *rigNode) error {
+// pollInterval spares the processor: no state that matters lasts less.
+const pollInterval = 200 * time.Millisecond
+
+// clean passes when both families are healthy, with no mismatch of any age.
+func clean(t *testing.T) func(*node) error {
+	return func(n *node) error {
 		if err := n.exporter.Health(t).Is(lab.Healthy, lab.Healthy); err != nil {
 			return err
 		}
-		return rigWant(n.exporter.Metrics(t), 0, "proxyhealth_mismatches")
+		return n.exporter.Metrics(t).Want(0, "proxyhealth_mismatches")
 	}
-}
-
-func rigWant(m lab.Metrics, want float64, name string, labels ...string) error {
-	if series := m.Select(name, labels...); len(series) == 0 || series.Sum(name) != want {
-		return fmt.Errorf("want %s%q to add up to %v, got:\n%v", name, labels, want, series)
-	}
-	return nil
 }
 
 // settle waits until every kube-proxy and exporter has caught up with the API,
 // and no mismatch is left. It sends a marker down both of their watches, which
 // also makes kube-proxy try again after a failure.
-func (r rig) settle(t *testing.T) {
+func (g group) settle(t *testing.T) {
 	t.Helper()
-	api, start := r[0].API, time.Now()
+	api, start := g[0].API, time.Now()
 	marker := lab.Service("marker")
 	port := int32(20000)
 	if old := lab.Service("marker"); api.Request("GET", "/api/v1/namespaces/default/services/marker", nil, old) == nil {
@@ -197,7 +211,7 @@ func (r rig) settle(t *testing.T) {
 
 	written := regexp.MustCompile(fmt.Sprintf(`(?s)(dport|\.) %d\b.*:%d\b`, port, port+20000))
 	for _, f := range inet.Families() {
-		r.await(t, func(n *rigNode) error {
+		g.await(t, func(n *node) error {
 			rules, err := n.Rules(n.backend, f)
 			if strings.Contains(rules, "is incompatible") { // The table has native rules.
 				rules, err = n.Try("", "nft", "list", "table", lab.NFTFamily(f), "nat")
@@ -208,21 +222,23 @@ func (r rig) settle(t *testing.T) {
 			return err
 		})
 	}
-	r.await(t, func(n *rigNode) error {
-		for _, s := range n.exporter.Metrics(t).Select("proxyhealth_last_queued_timestamp_seconds") {
-			if float64(s.Value) < float64(start.UnixMilli())/1000 {
-				return fmt.Errorf("the exporter has not heard of the marker: %v", s)
+	g.await(t, func(n *node) error {
+		m := n.exporter.Metrics(t)
+		for _, f := range inet.Families() {
+			queued := m.Value(t, "proxyhealth_last_queued_timestamp_seconds", "ip_family", f.String())
+			if queued < float64(start.UnixMilli())/1000 {
+				return fmt.Errorf("the exporter has not heard of the %v marker", f)
 			}
 		}
-		return rigClean(t)(n)
+		return clean(t)(n)
 	})
 }
 
 // guard fails the test if check ever fails on a node's /healthz, until stop is called or the test ends.
-func (r rig) guard(t *testing.T, check func(lab.Health) error) (stop func()) {
+func (g group) guard(t *testing.T, check func(lab.Health) error) (stop func()) {
 	done := make(chan struct{})
 	var wg sync.WaitGroup
-	for _, n := range r {
+	for _, n := range g {
 		url := n.exporter.URL + "/healthz"
 		wg.Go(func() {
 			for {
@@ -241,7 +257,7 @@ func (r rig) guard(t *testing.T, check func(lab.Health) error) (stop func()) {
 				select {
 				case <-done:
 					return
-				case <-time.After(rigPoll):
+				case <-time.After(pollInterval):
 				}
 			}
 		})
@@ -254,33 +270,22 @@ func (r rig) guard(t *testing.T, check func(lab.Health) error) (stop func()) {
 	return stop
 }
 
-func rigNeverStale(h lab.Health) error {
-	for _, f := range inet.Families() {
-		if h.Family(f).State == lab.Stale {
-			return fmt.Errorf("false alarm: %s", h.Body)
-		}
-	}
-	return nil
-}
-
-func rigAlwaysHealthy(h lab.Health) error { return h.Is(lab.Healthy, lab.Healthy) }
-
 // drift returns each node's count of drift events.
-func (r rig) drift(t *testing.T, f inet.Family) map[string]float64 {
+func (g group) drift(t *testing.T, f inet.Family) map[string]float64 {
 	t.Helper()
 	counts := map[string]float64{}
-	for _, n := range r {
+	for _, n := range g {
 		counts[n.Name] = n.exporter.Metrics(t).Value(t, "proxyhealth_drift_events_total", "ip_family", f.String())
 	}
 	return counts
 }
 
 // forbidDrift fails the test if, by its end, any node has counted a drift event.
-func (r rig) forbidDrift(t *testing.T) {
+func (g group) forbidDrift(t *testing.T) {
 	for _, f := range inet.Families() {
-		before := r.drift(t, f)
+		before := g.drift(t, f)
 		t.Cleanup(func() {
-			for name, count := range r.drift(t, f) {
+			for name, count := range g.drift(t, f) {
 				if count != before[name] {
 					t.Errorf("%s counted %v %v drift events, with no rule damaged", name, count-before[name], f)
 				}
@@ -289,8 +294,8 @@ func (r rig) forbidDrift(t *testing.T) {
 	}
 }
 
-// rigTogether runs subtests at once, however few tests may run in parallel, since they mostly wait.
-func rigTogether(t *testing.T, tests map[string]func(*testing.T)) {
+// together runs subtests at once, however few tests may run in parallel, since they mostly wait.
+func together(t *testing.T, tests map[string]func(*testing.T)) {
 	var wg sync.WaitGroup
 	for name, test := range tests {
 		wg.Go(func() { t.Run(name, test) })
@@ -298,9 +303,14 @@ func rigTogether(t *testing.T, tests map[string]func(*testing.T)) {
 	wg.Wait()
 }
 
-func rigPick[T any](f inet.Family, v4, v6 T) T { return inet.PerFamily[T]{v4, v6}[f] }
+// endpoint returns the address and port of a numbered endpoint on another node.
+func endpoint(f inet.Family, i int) netip.AddrPort {
+	return netip.AddrPortFrom(lab.EndpointIP(f, i), lab.TargetPort)
+}
 
-func rigMust(t *testing.T, err error) {
+func pick[T any](f inet.Family, v4, v6 T) T { return inet.PerFamily[T]{v4, v6}[f] }
+
+func must(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)

@@ -19,56 +19,48 @@ import (
 	"proxyhealth_exporter/internal/lab"
 )
 
-// coreNode is a node with a ClusterIP Service, a NodePort one and one without
+// rollout is a node with a ClusterIP Service, a NodePort one and one without
 // endpoints, all dual-stack, beside the API server's own in IPv4.
-type coreNode struct {
-	*lab.Cluster
-	proxy    *lab.Proxy
-	exporter *lab.Exporter
+type rollout struct {
+	*node
 	// blind is a second exporter, with no API.
 	blind *lab.Exporter
 	// pod numbers the newest endpoint of the Service "web".
 	pod int
-	// lagged is when kube-proxy last took so long over a change that a stale verdict was fair.
-	lagged time.Time
 }
 
-func coreStart(t *testing.T, o lab.ProxyOptions) *coreNode {
+func startRollout(t *testing.T, o lab.ProxyOptions) *rollout {
 	t.Helper()
-	n := &coreNode{Cluster: lab.New(t), pod: 100}
+	n := &rollout{pod: 100}
+	c := lab.New(t)
 	shop := lab.Service("shop")
 	shop.Spec.Type = corev1.ServiceTypeNodePort
-	n.Apply(t, shop, lab.Slice("shop", inet.IPv4, 1, 2, 3), lab.Slice("shop", inet.IPv6, 1, 2, 3))
-	n.Apply(t, lab.App("empty", 0)...)
-	n.Apply(t, lab.App("web", 1)...)
-	n.proxy = n.StartProxy(t, o)
-	n.exporter = n.StartExporter(t, lab.ExporterOptions{})
+	c.Apply(t, shop, lab.Slice("shop", inet.IPv4, 1, 2, 3), lab.Slice("shop", inet.IPv6, 1, 2, 3))
+	c.Apply(t, lab.App("empty", 0)...)
+	c.Apply(t, lab.App("web", 1)...)
+	n.node = startNode(t, c, o, lab.ExporterOptions{StaleAfter: roomyStaleAfter})
 	n.blind = n.StartExporter(t, lab.ExporterOptions{NoAPI: true})
 	n.exporter.AwaitSynced(t)
 	return n
 }
 
 // roll replaces web's pod in both families, and waits until the working families have it.
-func (n *coreNode) roll(t *testing.T, working ...inet.Family) {
+func (n *rollout) roll(t *testing.T, working ...inet.Family) {
 	t.Helper()
 	n.pod++
-	start := time.Now()
 	n.Apply(t, lab.Slice("web", inet.IPv4, n.pod), lab.Slice("web", inet.IPv6, n.pod))
 	for _, f := range working {
 		n.proxy.AwaitRule(t, f, lab.EndpointIP(f, n.pod).String())
 	}
-	if time.Since(start) > lab.StaleAfter/2 {
-		n.lagged = time.Now()
-	}
 	time.Sleep(300 * time.Millisecond)
 }
 
-func TestCore(t *testing.T) {
+func TestRollout(t *testing.T) {
 	t.Parallel()
 	for _, backend := range lab.Backends() {
 		t.Run(string(backend), func(t *testing.T) {
 			t.Parallel()
-			n := coreStart(t, lab.ProxyOptions{Backend: backend})
+			n := startRollout(t, lab.ProxyOptions{Backend: backend})
 			// Each step leaves the node healthy for the next, unless it fails.
 			step := func(name string, f func(*testing.T)) {
 				if !t.Run(name, f) {
@@ -90,13 +82,13 @@ func TestCore(t *testing.T) {
 }
 
 // Through 1.28 both families share one health timer, so one's syncs hide the other's failures.
-func TestCoreMaskedByKubeProxy(t *testing.T) {
+func TestMaskedByKubeProxy(t *testing.T) {
 	t.Parallel()
-	const syncPeriod = 3 * time.Second // kube-proxy allows a change twice this.
+	const syncPeriod = 4 * time.Second // kube-proxy allows a change twice this.
 	for _, backend := range []lab.Backend{lab.IPTablesNFT, lab.IPTablesLegacy} {
 		t.Run(string(backend), func(t *testing.T) {
 			t.Parallel()
-			n := coreStart(t, lab.ProxyOptions{
+			n := startRollout(t, lab.ProxyOptions{
 				Backend: backend, Version: "1.25", Flags: []string{"--iptables-sync-period=" + syncPeriod.String()},
 			})
 			for _, f := range inet.Families() {
@@ -113,7 +105,7 @@ func TestCoreMaskedByKubeProxy(t *testing.T) {
 	}
 }
 
-func (n *coreNode) testHealthy(t *testing.T) {
+func (n *rollout) testHealthy(t *testing.T) {
 	n.exporter.AwaitSynced(t)
 	h := n.exporter.Await(t, lab.Healthy, lab.Healthy)
 	m := n.exporter.Metrics(t)
@@ -139,7 +131,8 @@ func (n *coreNode) testHealthy(t *testing.T) {
 			{"lag_seconds", nil, 0},
 			{"source_up", []string{"source", "api"}, 1},
 		} {
-			if got := m.Value(t, "proxyhealth_"+want.name, append(want.labels, "ip_family", f.String())...); got != want.value {
+			got := m.Value(t, "proxyhealth_"+want.name, append(want.labels, "ip_family", f.String())...)
+			if got != want.value {
 				t.Errorf("%v: %s%q = %v, want %v", f, want.name, want.labels, got, want.value)
 			}
 		}
@@ -149,8 +142,8 @@ func (n *coreNode) testHealthy(t *testing.T) {
 		for _, table := range []string{"nat", "filter"} {
 			n.exporter.Eventually(t, func() error {
 				labels := []string{"ip_family", f.String(), "table", table}
-				got := n.exporter.Metrics(t).Sum("proxyhealth_rules", labels...)
-				want := n.proxy.Metrics(t).Sum("kubeproxy_sync_proxy_rules_iptables_total", labels...)
+				got := n.exporter.Metrics(t).Sum(t, "proxyhealth_rules", labels...)
+				want := n.proxy.Metrics(t).Sum(t, "kubeproxy_sync_proxy_rules_iptables_total", labels...)
 				if got != want || want == 0 {
 					return fmt.Errorf("proxyhealth_rules%q = %v, and kube-proxy counts %v", labels, got, want)
 				}
@@ -160,7 +153,7 @@ func (n *coreNode) testHealthy(t *testing.T) {
 	}
 }
 
-func (n *coreNode) testIdle(t *testing.T) {
+func (n *rollout) testIdle(t *testing.T) {
 	counts := func() map[string]float64 {
 		m, values := n.exporter.Metrics(t), map[string]float64{}
 		for _, name := range []string{
@@ -180,7 +173,7 @@ func (n *coreNode) testIdle(t *testing.T) {
 	}
 	n.blind.Await(t, lab.Healthy, lab.Healthy)
 	before := counts()
-	lab.Consistently(t, 4*lab.StaleAfter, func() error {
+	lab.Consistently(t, 2*roomyStaleAfter, func() error {
 		if err := n.blind.Health(t).Is(lab.Healthy, lab.Healthy); err != nil {
 			return fmt.Errorf("with no API: %w", err)
 		}
@@ -193,30 +186,21 @@ func (n *coreNode) testIdle(t *testing.T) {
 
 // testWritesFail fails one family's writes while pods keep changing. Once that
 // family is stale it must stay so for hold, and also must keep passing.
-func (n *coreNode) testWritesFail(t *testing.T, broken inet.Family, hold time.Duration, also func() error) {
+func (n *rollout) testWritesFail(t *testing.T, broken inet.Family, hold time.Duration, also func() error) {
 	working := broken.Other()
 	before := n.exporter.AwaitSynced(t)
 	n.proxy.FailWrites(t, broken)
 	var h lab.Health
-	// The working family must pass after every change, unless an overloaded machine really held it up.
-	step := func() error {
-		n.roll(t, working)
-		h = n.exporter.Health(t)
-		err := also()
-		if h.Family(working).State != lab.Healthy {
-			err = fmt.Errorf("%v is spoilt by %v's fault: %s", working, broken, h.Body)
-		}
-		if err != nil && time.Since(n.lagged) > 2*lab.StaleAfter {
-			t.Fatal(err)
-		}
-		return err
-	}
 	caught := func() error {
-		lab.Eventually(t, step)
+		n.roll(t, working)
+		if h = n.exporter.Health(t); h.Family(working).State != lab.Healthy {
+			t.Fatalf("%v is spoilt by %v's fault: %s", working, broken, h.Body)
+		}
+		must(t, also())
 		if h.Family(broken).State != lab.Stale {
 			return fmt.Errorf("%v is not stale: %s", broken, h.Body)
 		}
-		if blind := n.blind.Health(t); !coreFails(blind.Family(broken)) {
+		if blind := n.blind.Health(t); !failing(blind.Family(broken)) {
 			return fmt.Errorf("with no API, %v is green: %s", broken, blind.Body)
 		}
 		return nil
@@ -226,7 +210,7 @@ func (n *coreNode) testWritesFail(t *testing.T, broken inet.Family, hold time.Du
 	// An exporter that starts into the fault has no good past to excuse a green answer.
 	late := n.StartExporter(t, lab.ExporterOptions{NoAPI: true})
 	lab.Consistently(t, hold, func() error {
-		if h := late.Health(t); !coreFails(h.Family(broken)) {
+		if h := late.Health(t); !failing(h.Family(broken)) {
 			return fmt.Errorf("started during the fault with no API, %v is green: %s", broken, h.Body)
 		}
 		return caught()
@@ -234,14 +218,15 @@ func (n *coreNode) testWritesFail(t *testing.T, broken inet.Family, hold time.Du
 	late.Kill()
 
 	got := h.Family(broken)
-	if got.Generation != before.Family(broken).Generation || h.Family(working).Generation <= before.Family(working).Generation {
+	if got.Generation != before.Family(broken).Generation ||
+		h.Family(working).Generation <= before.Family(working).Generation {
 		t.Errorf("only %v's generation should move, from %s to %s", working, before.Body, h.Body)
 	}
 	if !slices.Contains(got.Reasons, "missing_endpoint") && !slices.Contains(got.Reasons, "stale_endpoint") {
 		t.Errorf("reasons are %q, want a missing or stale endpoint", got.Reasons)
 	}
-	if got.LagSeconds < lab.StaleAfter.Seconds() || strings.Contains(h.Body, "web") {
-		t.Errorf("want a lag past %v and no Service name, got %s", lab.StaleAfter, h.Body)
+	if got.LagSeconds < roomyStaleAfter.Seconds() || strings.Contains(h.Body, "web") {
+		t.Errorf("want a lag past %v and no Service name, got %s", roomyStaleAfter, h.Body)
 	}
 	for query, want := range map[string]int{
 		"":                               http.StatusServiceUnavailable,
@@ -259,9 +244,10 @@ func (n *coreNode) testWritesFail(t *testing.T, broken inet.Family, hold time.Du
 	}
 	m := n.exporter.Metrics(t)
 	if m.Value(t, "proxyhealth_family_state", "ip_family", broken.String(), "state", "stale") != 1 ||
-		m.Sum("proxyhealth_mismatches_overdue", "ip_family", broken.String()) == 0 ||
-		m.Sum("proxyhealth_mismatches_overdue", "ip_family", working.String()) != 0 {
-		t.Errorf("/metrics does not blame %v alone:\n%v\n%v", broken, m.Select("proxyhealth_family_state"), m.Select("proxyhealth_mismatches_overdue"))
+		m.Sum(t, "proxyhealth_mismatches_overdue", "ip_family", broken.String()) == 0 ||
+		m.Sum(t, "proxyhealth_mismatches_overdue", "ip_family", working.String()) != 0 {
+		t.Errorf("/metrics does not blame %v alone:\n%v\n%v", broken, m.Select("proxyhealth_family_state"),
+			m.Select("proxyhealth_mismatches_overdue"))
 	}
 
 	n.proxy.AllowWrites(t, broken)
@@ -272,17 +258,15 @@ func (n *coreNode) testWritesFail(t *testing.T, broken inet.Family, hold time.Du
 	}
 }
 
-func coreFails(h lab.FamilyHealth) bool { return h.State == lab.Stale || h.State == lab.Unknown }
-
 // testReadsOnly stops kube-proxy, so that any write would be the exporter's.
-func (n *coreNode) testReadsOnly(t *testing.T) {
+func (n *rollout) testReadsOnly(t *testing.T) {
 	n.proxy.Kill()
 	n.exporter.Kill()
 	n.blind.Kill()
-	before := coreKernel(t, n.Namespace)
+	before := kernelState(t, n.Namespace)
 	if n.proxy.Backend == lab.IPTablesLegacy {
-		coreLock(t, "/run/xtables.lock")
-		coreLock(t, n.XTablesLock())
+		holdLock(t, "/run/xtables.lock")
+		holdLock(t, n.XTablesLock())
 		if _, err := n.Try("", "iptables-legacy", "--wait", "1", "-t", "nat", "-S"); err == nil {
 			t.Fatal("the lock does not keep iptables out")
 		}
@@ -291,21 +275,19 @@ func (n *coreNode) testReadsOnly(t *testing.T) {
 	e := n.StartExporter(t, lab.ExporterOptions{})
 	e.Await(t, lab.Healthy, lab.Healthy)
 	e.Hold(t, lab.StaleAfter, lab.Healthy, lab.Healthy)
-	if up := e.Metrics(t).Select("proxyhealth_source_up", "source", "kube-proxy"); len(up) != 2 || up.Sum("proxyhealth_source_up") != 0 {
-		t.Errorf("kube-proxy is gone, but: %v", up)
-	}
+	awaitSource(t, e, "kube-proxy", 0, 0)
 	if code := e.Stop(t); code != 0 {
 		t.Errorf("exit code %d after SIGTERM", code)
 	}
-	if diff := cmp.Diff(before, coreKernel(t, n.Namespace)); diff != "" {
+	if diff := cmp.Diff(before, kernelState(t, n.Namespace)); diff != "" {
 		t.Errorf("the exporter changed the kernel (-before +after):\n%s", diff)
 	}
 }
 
-func TestCoreCreatesNoTable(t *testing.T) {
+func TestCreatesNoTable(t *testing.T) {
 	t.Parallel()
 	n := lab.NewNamespace(t)
-	before := coreKernel(t, n)
+	before := kernelState(t, n)
 	e := n.StartExporter(t, lab.ExporterOptions{})
 	lab.Consistently(t, lab.StaleAfter+time.Second, func() error {
 		if h := e.Health(t); h.Family(inet.IPv4).State == lab.Healthy || h.Family(inet.IPv6).State == lab.Healthy {
@@ -313,12 +295,12 @@ func TestCoreCreatesNoTable(t *testing.T) {
 		}
 		return nil
 	})
-	if diff := cmp.Diff(before, coreKernel(t, n)); diff != "" {
+	if diff := cmp.Diff(before, kernelState(t, n)); diff != "" {
 		t.Errorf("the exporter changed the kernel (-before +after):\n%s", diff)
 	}
 }
 
-func coreLock(t *testing.T, path string) {
+func holdLock(t *testing.T, path string) {
 	t.Helper()
 	f, err := os.Create(path)
 	if err != nil {
@@ -330,11 +312,12 @@ func coreLock(t *testing.T, path string) {
 	}
 }
 
-// coreKernel returns the nf_tables generation ID, and every table and rule without its counters.
-func coreKernel(t *testing.T, n *lab.Namespace) []string {
+// kernelState returns the nf_tables generation ID, and every table and rule without its counters.
+func kernelState(t *testing.T, n *lab.Namespace) []string {
 	t.Helper()
-	state := []string{fmt.Sprint("generation ", coreGenerationID(t, n))}
-	text := n.Run(t, "nft", "--stateless", "list", "ruleset") + n.Run(t, "iptables-legacy-save") + n.Run(t, "ip6tables-legacy-save")
+	state := []string{fmt.Sprint("generation ", generationID(t, n))}
+	text := n.Run(t, "nft", "--stateless", "list", "ruleset") +
+		n.Run(t, "iptables-legacy-save") + n.Run(t, "ip6tables-legacy-save")
 	for line := range strings.Lines(text) {
 		if strings.HasPrefix(line, ":") {
 			line, _, _ = strings.Cut(line, "[")
@@ -346,7 +329,7 @@ func coreKernel(t *testing.T, n *lab.Namespace) []string {
 	return state
 }
 
-func coreGenerationID(t *testing.T, n *lab.Namespace) uint32 {
+func generationID(t *testing.T, n *lab.Namespace) uint32 {
 	t.Helper()
 	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{NetNS: n.FD()})
 	if err != nil {

@@ -13,7 +13,7 @@ import (
 	"proxyhealth_exporter/internal/lab"
 )
 
-func TestCoreBadInput(t *testing.T) {
+func TestBadInput(t *testing.T) {
 	t.Parallel()
 	n := lab.NewNamespace(t)
 	garbage := n.WriteFile(t, "garbage.yaml", "clusters: [\n\tnot yaml")
@@ -44,7 +44,7 @@ func TestCoreBadInput(t *testing.T) {
 	}
 }
 
-func TestCoreAddressInUse(t *testing.T) {
+func TestAddressInUse(t *testing.T) {
 	t.Parallel()
 	n := lab.NewNamespace(t)
 	taken := n.Listen(t, "127.0.0.1:0").Addr().String()
@@ -54,7 +54,7 @@ func TestCoreAddressInUse(t *testing.T) {
 	}
 }
 
-func TestCoreRoutes(t *testing.T) {
+func TestRoutes(t *testing.T) {
 	t.Parallel()
 	e := lab.NewNamespace(t).StartExporter(t, lab.ExporterOptions{
 		StaleAfter: -1,
@@ -81,7 +81,7 @@ func TestCoreRoutes(t *testing.T) {
 	}
 }
 
-func TestCoreTLSAndBasicAuth(t *testing.T) {
+func TestTLSAndBasicAuth(t *testing.T) {
 	t.Parallel()
 	n := lab.NewNamespace(t)
 	cert, key := lab.Certificate(t)
