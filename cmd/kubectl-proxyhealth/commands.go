@@ -1,0 +1,162 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/time/rate"
+	"k8s.io/cli-runtime/pkg/printers"
+
+	"proxyhealth_exporter/internal/fleet"
+)
+
+// format is the value of -o.
+type format struct {
+	value   string
+	choices []string
+}
+
+func addFormat(cmd *cobra.Command, extra ...string) *format {
+	f := &format{value: "text", choices: append([]string{"text", "json"}, extra...)}
+	cmd.Flags().VarP(f, "output", "o", "Output format: "+strings.Join(f.choices, ", "))
+	return f
+}
+
+func (f *format) String() string { return f.value }
+func (f *format) Type() string   { return "format" }
+func (f *format) isJSON() bool   { return f.value == "json" }
+
+func (f *format) Set(value string) error {
+	if !slices.Contains(f.choices, value) {
+		return errors.New("must be one of " + strings.Join(f.choices, ", "))
+	}
+	f.value = value
+	return nil
+}
+
+// withClient makes a subcommand's function.
+func (p *plugin) withClient(do func(*fleet.Client, []string) error) func(*cobra.Command, []string) error {
+	return func(_ *cobra.Command, args []string) error {
+		c, err := p.client()
+		if err != nil {
+			return err
+		}
+		nodes := make([]string, len(args))
+		for i, arg := range args {
+			nodes[i] = nodeName(arg)
+		}
+		return do(c, nodes)
+	}
+}
+
+func (p *plugin) status() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "status [NODE...] [-l selector]",
+		Short: "One row a node, worst first, and what the failing nodes have in common",
+		Long: "Shows one row a node, worst first, and what the failing nodes have in common.\n" +
+			"Exits 0 if all are in sync, 1 if any is wrong, and otherwise 2 if it can't tell for some.",
+	}
+	output := addFormat(cmd, "wide")
+	selector := cmd.Flags().StringP("selector", "l", "", "Label selector for the nodes")
+	noHeaders := cmd.Flags().Bool("no-headers", false, "Print only the rows")
+	cmd.RunE = p.withClient(func(c *fleet.Client, nodes []string) error {
+		progress, erase := p.progress()
+		s, err := c.Status(cmd.Context(), fleet.Selection{Names: nodes, Selector: *selector}, progress)
+		erase()
+		if err != nil {
+			return err
+		}
+		if p.code = s.ExitCode(); output.isJSON() {
+			return fleet.WriteJSON(p.Out, s)
+		}
+		return s.WriteTable(p.Out, fleet.TableOptions{Wide: output.value == "wide", NoHeaders: *noHeaders})
+	})
+	return cmd
+}
+
+// progress keeps one line up to date, if standard error is a terminal.
+func (p *plugin) progress() (show func(done, total int), erase func()) {
+	if !printers.IsTerminal(p.ErrOut) {
+		return func(int, int) {}, func() {}
+	}
+	const nearEnd = 100 // the last answers are the slow ones, so each is shown
+	width, pace := 0, rate.NewLimiter(rate.Every(100*time.Millisecond), 1)
+	show = func(done, total int) {
+		if pace.Allow() || total-done < nearEnd {
+			width, _ = fmt.Fprintf(p.ErrOut, "\rAsked %d of %d nodes", done, total)
+		}
+	}
+	return show, func() { fmt.Fprintf(p.ErrOut, "\r%*s\r", width, "") }
+}
+
+func (p *plugin) explain() *cobra.Command {
+	cmd := &cobra.Command{Use: "explain NODE", Short: "What is wrong on a node, and what to do about it", Args: oneNode}
+	output := addFormat(cmd)
+	cmd.RunE = p.withClient(func(c *fleet.Client, nodes []string) error {
+		x, err := c.Explain(cmd.Context(), nodes[0])
+		switch {
+		case err != nil:
+			return err
+		case output.isJSON():
+			return fleet.WriteJSON(p.Out, x.JSON)
+		}
+		return x.WriteText(p.Out)
+	})
+	return cmd
+}
+
+func (p *plugin) trace() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "trace NODE --to TARGET [--from ORIGIN] [--protocol tcp]",
+		Short: "Follow one connection through a node's rules",
+		Long: "Follows one connection through a node's rules.\n" +
+			"Exits 0 if it goes where the API calls for, 1 if not, and 2 if it can't tell.",
+		Args: oneNode,
+	}
+	output := addFormat(cmd)
+	var conn fleet.Connection
+	cmd.Flags().StringVar(&conn.To, "to", "", "Target: address:port or namespace/name[:port]")
+	cmd.Flags().StringVar(&conn.From, "from", "", "Origin: outside, pod, node or an address. Default: all three")
+	cmd.Flags().StringVar(&conn.Protocol, "protocol", "", "tcp, udp or sctp")
+	_ = cmd.MarkFlagRequired("to") // fails only for a flag that does not exist
+	cmd.RunE = p.withClient(func(c *fleet.Client, nodes []string) (err error) {
+		p.code, err = c.Trace(cmd.Context(), nodes[0], conn, output.isJSON(), p.Out, p.ErrOut)
+		return err
+	})
+	return cmd
+}
+
+func (p *plugin) snapshot() *cobra.Command {
+	cmd := &cobra.Command{Use: "snapshot NODE --file FILE", Short: "Save all that a node's verdict used", Args: oneNode}
+	output := addFormat(cmd)
+	file := cmd.Flags().String("file", "", "Where to save it on this machine; - is standard output")
+	cmd.RunE = p.withClient(func(c *fleet.Client, nodes []string) error {
+		switch {
+		case *file == "":
+			return errors.New("give --file: " + cmd.UseLine())
+		case *file == "-" && printers.IsTerminal(p.Out):
+			return errors.New("a snapshot is binary; redirect standard output, or name a file")
+		}
+		data, err := c.Snapshot(cmd.Context(), nodes[0], p.ErrOut)
+		if err != nil {
+			return err
+		}
+		if *file == "-" {
+			_, err = p.Out.Write(data)
+			return err
+		}
+		if err := fleet.Save(*file, data); err != nil {
+			return err
+		}
+		if output.isJSON() {
+			return fleet.WriteJSON(p.Out, map[string]any{"node": nodes[0], "file": *file, "bytes": len(data)})
+		}
+		_, err = fmt.Fprintf(p.Out, "Saved %s. Read it with: proxyhealth_exporter check --snapshot FILE\n", *file)
+		return err
+	})
+	return cmd
+}

@@ -1,0 +1,89 @@
+package fleet
+
+// condition is how a node or a family is, from best to worst.
+type condition int
+
+const (
+	fine   condition = iota
+	silent           // no exporter answered
+	unknown
+	blocked
+	stale
+)
+
+func (c condition) String() string {
+	return [...]string{"healthy", "without an answer", "unknown", "blocked", "stale"}[c]
+}
+
+func familyNames() [2]string { return [2]string{"IPv4", "IPv6"} }
+
+// health is the part of /healthz that the plugin interprets.
+type health struct {
+	Healthy  bool              `json:"healthy"`
+	Families map[string]family `json:"families"`
+}
+
+type family struct {
+	State   string   `json:"state"`
+	Backend string   `json:"backend"`
+	Lag     float64  `json:"lag_seconds"`
+	Reasons []string `json:"reasons"`
+	Blocked []string `json:"blocked"`
+	Message string   `json:"message"`
+}
+
+// known reports whether the exporter could tell. A state that a later release adds counts as unknown, never as fine.
+func (f family) known() bool {
+	return f.State == "healthy" || f.State == "unused" || f.State == "stale"
+}
+
+func (f family) condition() condition {
+	switch {
+	case f.State == "stale":
+		return stale
+	case len(f.Blocked) > 0:
+		return blocked
+	case !f.known():
+		return unknown
+	}
+	return fine
+}
+
+// whole tells an exporter's answer from the JSON of another program on the same port.
+func (h health) whole() bool { return h.Families["IPv4"].State != "" && h.Families["IPv6"].State != "" }
+
+func (h health) condition() condition {
+	return max(h.Families["IPv4"].condition(), h.Families["IPv6"].condition())
+}
+
+func (h health) count(c condition) (n int) {
+	for _, f := range h.Families {
+		if f.condition() == c {
+			n++
+		}
+	}
+	return n
+}
+
+// lag is the longest of the families that are stale. That of a healthy one is no reason to come first.
+func (h health) lag() (longest float64) {
+	for _, f := range h.Families {
+		if f.condition() == stale {
+			longest = max(longest, f.Lag)
+		}
+	}
+	return longest
+}
+
+// exitCode is what check would give on the node. A block counts only where the exporter's --health.fail-on says so.
+func (h health) exitCode() int {
+	switch {
+	case h.condition() == stale:
+		return ExitWrong
+	case !h.Families["IPv4"].known(), !h.Families["IPv6"].known():
+		return ExitUnknown
+	case !h.Healthy:
+		return ExitWrong
+	}
+	return ExitOK
+}

@@ -1,0 +1,114 @@
+package fleet
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/duration"
+	"k8s.io/cli-runtime/pkg/printers"
+)
+
+// TableOptions are kubectl's choices for a table.
+type TableOptions struct {
+	// Wide adds the zone and the pod.
+	Wide bool
+	// NoHeaders leaves only the rows.
+	NoHeaders bool
+}
+
+// WriteTable writes one row for each node, and then what the failing ones have in common.
+func (s *Status) WriteTable(w io.Writer, o TableOptions) error {
+	var out bytes.Buffer
+	table := printers.GetNewTabWriter(&out)
+	row := func(cells, wide []string, note string) {
+		if o.Wide {
+			cells = append(cells, wide...)
+		}
+		for _, cell := range cells {
+			// No cell but the last has a space, or is empty, so that awk can count them.
+			fmt.Fprintf(table, "%.253s\t", cmp.Or(strings.ReplaceAll(Printable(cell), " ", "_"), "-"))
+		}
+		fmt.Fprintf(table, "%.300s\n", cmp.Or(Printable(note), "-"))
+	}
+	if !o.NoHeaders {
+		row([]string{"NODE", "IPV4", "IPV6", "REASONS", "BLOCKED", "LAG", "BACKEND", "KUBE-PROXY", "KERNEL"},
+			[]string{"ZONE", "POD"}, "NOTE")
+	}
+	for _, n := range s.Nodes {
+		row([]string{
+			n.Name, n.health.Families["IPv4"].State, n.health.Families["IPv6"].State,
+			n.byFamily(func(f family) []string { return f.Reasons }),
+			n.byFamily(func(f family) []string { return f.Blocked }),
+			n.byFamily(lagOf), strings.Join(n.backends(), ","), n.ProxyVersion, n.Kernel,
+		}, []string{n.Zone, n.Pod}, n.note())
+	}
+	_ = table.Flush() // to memory
+	if !o.NoHeaders {
+		s.summarise(&out)
+	}
+	_, err := out.WriteTo(w)
+	return err
+}
+
+// byFamily joins the families' values, as in IPv4:unhooked,IPv6:missing_service+affinity.
+func (n *Node) byFamily(values func(family) []string) string {
+	var parts []string
+	for _, name := range familyNames() {
+		if v := values(n.health.Families[name]); len(v) > 0 {
+			parts = append(parts, name+":"+strings.Join(v, "+"))
+		}
+	}
+	return strings.Join(parts, ",")
+}
+
+func lagOf(f family) []string {
+	if f.Lag < 1 {
+		return nil
+	}
+	return []string{duration.HumanDuration(time.Duration(f.Lag * float64(time.Second)))}
+}
+
+// note says why there is no answer, or why a family is unknown.
+func (n *Node) note() string {
+	var notes []string
+	for _, name := range familyNames() {
+		if f := n.health.Families[name]; !f.known() {
+			notes = append(notes, f.Message)
+		}
+	}
+	return cmp.Or(n.Error, strings.Join(slices.Compact(notes), "; "))
+}
+
+func (s *Status) summarise(out io.Writer) {
+	if len(s.Nodes) == 1 {
+		return
+	}
+	var counts []string
+	for c := stale; c >= fine; c-- {
+		if n := tallyOf(s.Nodes, c).nodes; n > 0 {
+			counts = append(counts, fmt.Sprint(n, " ", c))
+		}
+	}
+	fmt.Fprintf(out, "\n%d nodes: %s.\n", len(s.Nodes), strings.Join(counts, ", "))
+
+	table, group := printers.GetNewTabWriter(out), ""
+	words := strings.NewReplacer("kube_proxy_version", "kube-proxy", groupFailing, "failing nodes",
+		groupSilent, "nodes without an answer")
+	for _, c := range s.Common {
+		if c.Group != group {
+			group = c.Group
+			fmt.Fprintf(table, "\nWhat the %d %s have in common:\n", c.Of, words.Replace(group))
+		}
+		fmt.Fprintf(table, "  %s\t%.100s\t%d of %d", words.Replace(c.Kind), Printable(c.Value), c.Nodes, c.Of)
+		if c.HealthyOf > 0 {
+			fmt.Fprintf(table, ", and %d of %d healthy", c.Healthy, c.HealthyOf)
+		}
+		fmt.Fprintln(table)
+	}
+	_ = table.Flush() // to memory
+}
