@@ -16,7 +16,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: IPv6, state: unknown}
             exp_annotations:
               summary: Service rules cannot be checked on a node.
-              description: "The exporter on a cannot tell whether the IPv6 Service rules are right."
+              description: "The exporter on a cannot tell whether the IPv6 Service rules are right. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilyunknown
       - {eval_time: 30m, alertname: ProxyHealthFleetBlind, exp_alerts: []}
       - {eval_time: 30m, alertname: ProxyHealthExporterDown, exp_alerts: []}
@@ -39,7 +39,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a}
             exp_annotations:
               summary: An exporter cannot be scraped.
-              description: "Prometheus cannot scrape the exporter on a."
+              description: "Prometheus cannot scrape the exporter on a. Run: kubectl proxyhealth status a"
               runbook_url: docs/alerts.md#proxyhealthexporterdown
       - {eval_time: 30m, alertname: ProxyHealthFleetBlind, exp_alerts: []}
 
@@ -64,7 +64,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: Service rules cannot be checked on half of the nodes or more.
-              description: "The exporter is unreachable or cannot tell on 2 nodes."
+              description: "The exporter is unreachable or cannot tell on 2 nodes. Run: kubectl proxyhealth status"
               runbook_url: docs/alerts.md#proxyhealthfleetblind
       - {eval_time: 30m, alertname: ProxyHealthFamilyUnknown, exp_alerts: []}
       - {eval_time: 30m, alertname: ProxyHealthExporterDown, exp_alerts: []}
@@ -98,5 +98,5 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: No exporter is left to scrape.
-              description: "Prometheus has no proxyhealth_exporter target, so no node's Service rules are being checked."
+              description: "Prometheus has no proxyhealth_exporter target, so no node's Service rules are being checked. Run: kubectl get pod -A -l proxyhealth-exporter/scrape"
               runbook_url: docs/alerts.md#proxyhealthexporterabsent

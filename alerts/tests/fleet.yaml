@@ -18,7 +18,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: IPv6, state: stale}
             exp_annotations:
               summary: Service rules are out of date on a node.
-              description: "IPv6 Service rules on a do not match the API."
+              description: "IPv6 Service rules on a do not match the API. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilystale
 
   - name: two of three nodes page once
@@ -39,16 +39,16 @@ tests:
       - series: 'proxyhealth_service_ports_expected{instance="b", node="b", ip_family="IPv6"}'
         values: 10x60
     alert_rule_test:
-      - {eval_time: 4m, alertname: ProxyHealthFleetStale, exp_alerts: []}
-      - eval_time: 5m
+      - {eval_time: 1m, alertname: ProxyHealthFleetStale, exp_alerts: []}
+      - eval_time: 2m
         alertname: ProxyHealthFleetStale
         exp_alerts:
           - exp_labels: {severity: critical, ip_family: IPv6}
             exp_annotations:
               summary: Service rules are out of date on many nodes.
-              description: "IPv6 Service rules do not match the API on 2 nodes."
+              description: "IPv6 Service rules do not match the API on 2 nodes. Run: kubectl proxyhealth status"
               runbook_url: docs/alerts.md#proxyhealthfleetstale
-      - {eval_time: 7m, alertname: ProxyHealthFamilyDown, exp_alerts: []}
+      - {eval_time: 2m, alertname: ProxyHealthFamilyDown, exp_alerts: []}
       - {eval_time: 20m, alertname: ProxyHealthFamilyDown, exp_alerts: []}
       - {eval_time: 20m, alertname: ProxyHealthFamilyStale, exp_alerts: []}
 
@@ -67,7 +67,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: IPv6, state: stale}
             exp_annotations:
               summary: Service rules are out of date on a node.
-              description: "IPv6 Service rules on a do not match the API."
+              description: "IPv6 Service rules on a do not match the API. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilystale
 
   - name: a rollout passing over the nodes is quiet
@@ -122,7 +122,7 @@ tests:
           - exp_labels: {severity: warning, ip_family: IPv6}
             exp_annotations:
               summary: Many nodes hold a second kube-proxy ruleset that disagrees.
-              description: "Leftover IPv6 rules in another backend may be taking Service traffic on 2 nodes."
+              description: "Leftover IPv6 rules in another backend may be taking Service traffic on 2 nodes. Run: kubectl proxyhealth status"
               runbook_url: docs/alerts.md#proxyhealthfleetshadowed
       - {eval_time: 20m, alertname: ProxyHealthFleetStale, exp_alerts: []}
       - {eval_time: 20m, alertname: ProxyHealthFamilyStale, exp_alerts: []}

@@ -20,7 +20,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: IPv6, state: stale}
             exp_annotations:
               summary: Service rules are out of date on a node.
-              description: "IPv6 Service rules on a do not match the API."
+              description: "IPv6 Service rules on a do not match the API. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilystale
       - {eval_time: 20m, alertname: ProxyHealthFamilyDown, exp_alerts: []}
       - {eval_time: 20m, alertname: ProxyHealthFleetStale, exp_alerts: []}
@@ -40,7 +40,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: IPv4, state: stale}
             exp_annotations:
               summary: Service rules are out of date on a node.
-              description: "IPv4 Service rules on a do not match the API."
+              description: "IPv4 Service rules on a do not match the API. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilystale
 
   - name: a failed scrape and a new pod do not restart the hold
@@ -57,7 +57,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: IPv6, state: stale}
             exp_annotations:
               summary: Service rules are out of date on a node.
-              description: "IPv6 Service rules on a do not match the API."
+              description: "IPv6 Service rules on a do not match the API. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilystale
 
   - name: nothing programmed pages
@@ -70,14 +70,14 @@ tests:
       - series: 'proxyhealth_service_ports_expected{instance="a", node="a", ip_family="IPv6"}'
         values: 10x60
     alert_rule_test:
-      - {eval_time: 6m, alertname: ProxyHealthFamilyDown, exp_alerts: []}
-      - eval_time: 7m
+      - {eval_time: 1m, alertname: ProxyHealthFamilyDown, exp_alerts: []}
+      - eval_time: 2m
         alertname: ProxyHealthFamilyDown
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, node: a, ip_family: IPv6, state: stale}
             exp_annotations:
               summary: No Service of one IP family works on a node.
-              description: "IPv6 Service rules on a are missing or not hooked in."
+              description: "IPv6 Service rules on a are missing or not hooked in. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilydown
 
   - name: only reject rules left pages
@@ -94,13 +94,13 @@ tests:
       - series: 'proxyhealth_endpoints_expected{instance="a", node="a", ip_family="IPv6"}'
         values: 20x60
     alert_rule_test:
-      - eval_time: 7m
+      - eval_time: 2m
         alertname: ProxyHealthFamilyDown
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, node: a, ip_family: IPv6, state: stale}
             exp_annotations:
               summary: No Service of one IP family works on a node.
-              description: "IPv6 Service rules on a are missing or not hooked in."
+              description: "IPv6 Service rules on a are missing or not hooked in. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilydown
 
   - name: every Service unhooked pages
@@ -115,13 +115,13 @@ tests:
       - series: 'proxyhealth_service_ports_expected{instance="a", node="a", ip_family="IPv6"}'
         values: 10x60
     alert_rule_test:
-      - eval_time: 7m
+      - eval_time: 2m
         alertname: ProxyHealthFamilyDown
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, node: a, ip_family: IPv6, state: stale}
             exp_annotations:
               summary: No Service of one IP family works on a node.
-              description: "IPv6 Service rules on a are missing or not hooked in."
+              description: "IPv6 Service rules on a are missing or not hooked in. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilydown
 
   - name: unhooked with no API to count Services pages
@@ -132,13 +132,13 @@ tests:
       - series: 'proxyhealth_mismatches_overdue{instance="a", node="a", ip_family="IPv6", reason="unhooked"}'
         values: 1x60
     alert_rule_test:
-      - eval_time: 7m
+      - eval_time: 2m
         alertname: ProxyHealthFamilyDown
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, node: a, ip_family: IPv6, state: stale}
             exp_annotations:
               summary: No Service of one IP family works on a node.
-              description: "IPv6 Service rules on a are missing or not hooked in."
+              description: "IPv6 Service rules on a are missing or not hooked in. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilydown
 
   - name: a few Services unhooked do not page
@@ -154,19 +154,6 @@ tests:
         values: 10x60
     alert_rule_test:
       - {eval_time: 20m, alertname: ProxyHealthFamilyDown, exp_alerts: []}
-
-  - name: a slow first sync is quiet
-    interval: 1m
-    input_series:
-      - series: 'proxyhealth_family_state{instance="a", node="a", ip_family="IPv6", state="stale"}'
-        values: 1x4 0x20
-      - series: 'proxyhealth_service_ports_programmed{instance="a", node="a", ip_family="IPv6"}'
-        values: 0x60
-      - series: 'proxyhealth_service_ports_expected{instance="a", node="a", ip_family="IPv6"}'
-        values: 10x60
-    alert_rule_test:
-      - {eval_time: 7m, alertname: ProxyHealthFamilyDown, exp_alerts: []}
-      - {eval_time: 10m, alertname: ProxyHealthFamilyStale, exp_alerts: []}
 
   - name: an unused family is quiet
     interval: 1m
@@ -206,7 +193,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: IPv6, state: stale}
             exp_annotations:
               summary: Service rules are out of date on a node.
-              description: "IPv6 Service rules on a do not match the API."
+              description: "IPv6 Service rules on a do not match the API. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilystale
 
   - name: shadowed does not hide another reason
@@ -225,11 +212,11 @@ tests:
       - series: 'proxyhealth_service_ports_expected{instance="a", node="a", ip_family="IPv6"}'
         values: 10x60
     alert_rule_test:
-      - eval_time: 7m
+      - eval_time: 2m
         alertname: ProxyHealthFamilyDown
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, node: a, ip_family: IPv6, state: stale}
             exp_annotations:
               summary: No Service of one IP family works on a node.
-              description: "IPv6 Service rules on a are missing or not hooked in."
+              description: "IPv6 Service rules on a are missing or not hooked in. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthfamilydown

@@ -16,7 +16,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: IPv6}
             exp_annotations:
               summary: Something keeps damaging a node's Service rules.
-              description: "Correct IPv6 rules on a went wrong 3 times in an hour with no API change."
+              description: "Correct IPv6 rules on a went wrong 3 times in an hour with no API change. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthrepeatedwipes
 
   - name: slow programming warns for the slow family
@@ -42,7 +42,7 @@ tests:
           - exp_labels: {severity: warning, ip_family: IPv6}
             exp_annotations:
               summary: Endpoint changes are slow to reach the kernel.
-              description: "A tenth of IPv6 endpoint changes take over 57s to be programmed."
+              description: "A tenth of IPv6 endpoint changes take over 57s to be programmed. Run: kubectl proxyhealth status"
               runbook_url: docs/alerts.md#proxyhealthslowprogramming
 
   - name: one slow burst in an idle cluster is quiet
@@ -75,7 +75,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: IPv6}
             exp_annotations:
               summary: kube-proxy keeps failing to write its rules.
-              description: "kube-proxy on a keeps failing to sync (IP family: IPv6)."
+              description: "kube-proxy on a keeps failing to sync (IP family: IPv6). Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthsyncfailures
 
   - name: an unused family may fail, named or not
@@ -108,7 +108,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: unknown}
             exp_annotations:
               summary: kube-proxy keeps failing to write its rules.
-              description: "kube-proxy on a keeps failing to sync (IP family: unknown)."
+              description: "kube-proxy on a keeps failing to sync (IP family: unknown). Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthsyncfailures
 
   - name: a rise in INVALID drops warns; a steady rate, a trickle, a new node and another counter do not
@@ -132,7 +132,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: IPv6}
             exp_annotations:
               summary: A node drops far more INVALID packets than it used to.
-              description: "a drops 10 packets a second as INVALID to conntrack (IP family: IPv6)."
+              description: "a drops 10 packets a second as INVALID to conntrack (IP family: IPv6). Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthinvaliddropsrising
 
   - name: UDP flows that stay stale warn; those that clear do not
@@ -150,5 +150,5 @@ tests:
           - exp_labels: {severity: warning, instance: a, node: a, ip_family: IPv6}
             exp_annotations:
               summary: UDP flows to a Service are stuck on the wrong destination.
-              description: "4 IPv6 UDP flows on a go to something that is not an endpoint."
+              description: "4 IPv6 UDP flows on a go to something that is not an endpoint. Run: kubectl proxyhealth explain a"
               runbook_url: docs/alerts.md#proxyhealthstaleudpflows

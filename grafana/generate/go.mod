@@ -1,4 +1,4 @@
-module proxyhealth_exporter/grafana/check
+module proxyhealth_exporter/grafana/generate
 
 go 1.26.0
 
