@@ -25,6 +25,8 @@ spec:
         app.kubernetes.io/instance: proxyhealth-exporter
         app.kubernetes.io/name: proxyhealth-exporter
         proxyhealth-exporter/scrape: "true"
+      annotations:
+        proxyhealth-exporter/port: "19249"
     spec:
       serviceAccountName: proxyhealth-exporter
       hostNetwork: true
@@ -35,6 +37,15 @@ spec:
         kubernetes.io/os: linux
       tolerations:
       - operator: Exists
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
       containers:
         - name: proxyhealth-exporter
           image: localhost/proxyhealth-exporter:dev

@@ -1,4 +1,4 @@
-# Undoes patch.yaml:
+# Undoes patch.yaml and secure.yaml:
 #
 #   kubectl -n kube-system patch daemonset kube-proxy --patch-file deploy/sidecar/remove.yaml
 spec:
@@ -8,10 +8,14 @@ spec:
         proxyhealth-exporter/scrape: null
       annotations:
         kubectl.kubernetes.io/default-container: null
+        proxyhealth-exporter/scheme: null
+        proxyhealth-exporter/auth-secret: null
     spec:
       containers:
         - name: proxyhealth-exporter
           $patch: delete
       volumes:
         - name: proxyhealth-tmp
+          $patch: delete
+        - name: proxyhealth-web
           $patch: delete

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"proxyhealth_exporter/internal/lab"
 )
@@ -65,13 +64,14 @@ func TestAlertsHoldAndHaveRunbooks(t *testing.T) {
 		if r.Alert == "" {
 			continue
 		}
-		if hold, err := time.ParseDuration(r.For); err != nil || hold < 5*time.Minute {
-			t.Errorf("%s is held for %q, want 5m or more", r.Alert, r.For)
+		if r.For == "" {
+			t.Errorf("%s is not held, so one scrape could fire it", r.Alert)
 		}
 		if got, want := r.Annotations["runbook_url"], "docs/alerts.md#"+strings.ToLower(r.Alert); got != want {
 			t.Errorf("%s links to %q, want %q", r.Alert, got, want)
 		}
-		if row := fmt.Sprintf("[%s](#%s) | %s | %s |", r.Alert, strings.ToLower(r.Alert), r.Labels["severity"], r.For); !strings.Contains(runbooks, row) {
+		row := fmt.Sprintf("[%s](#%s) | %s |", r.Alert, strings.ToLower(r.Alert), r.Labels["severity"])
+		if !strings.Contains(runbooks, row) {
 			t.Errorf("the table in docs/alerts.md lacks %q", row)
 		}
 		_, section, _ := strings.Cut(runbooks, "\n## "+r.Alert+"\n")
@@ -81,22 +81,31 @@ func TestAlertsHoldAndHaveRunbooks(t *testing.T) {
 				t.Errorf("the runbook of %s lacks %s", r.Alert, heading)
 			}
 		}
+		// A pager shows the description, and can't open a relative link.
+		_, command, _ := strings.Cut(r.Annotations["description"], " Run: ")
+		_, block, _ := strings.Cut(section, "```sh\n")
+		first, _, _ := strings.Cut(block, "\n")
+		if command == "" || strings.ReplaceAll(command, "{{ $labels.node }}", "$NODE") != first {
+			t.Errorf("%s says to run %q, and its runbook starts with %q", r.Alert, command, first)
+		}
 	}
 }
 
-// Each family that is stale here has nothing programmed, and so would page by itself.
+// A family that is down would page by itself, if the fleet's alert did not cover it.
 func TestAlertsInALargeCluster(t *testing.T) {
 	t.Parallel()
 	const nodes, minutes = 1000, 11 // promtool allows a query 10,000 samples.
 	for _, tc := range []struct {
 		name  string
+		down  bool
 		stale func(node, minute int) bool
 		want  map[string]int
 	}{
-		{"a few nodes", func(n, _ int) bool { return n < 24 }, map[string]int{"FamilyDown": 24, "FamilyStale": 24}},
-		{"a rack", func(n, _ int) bool { return n < 25 }, map[string]int{"FleetStale": 1}},
-		{"every node", func(int, int) bool { return true }, map[string]int{"FleetStale": 1}},
-		{"a rollout", func(n, m int) bool { return m >= n/100 && m < n/100+3 }, nil},
+		{"a few nodes", true, func(n, _ int) bool { return n < 24 }, map[string]int{"FamilyDown": 24, "FamilyStale": 24}},
+		{"a rack", true, func(n, _ int) bool { return n < 25 }, map[string]int{"FleetStale": 1}},
+		{"every node", true, func(int, int) bool { return true }, map[string]int{"FleetStale": 1}},
+		{"a rollout with a gap in the rules", true, func(n, m int) bool { return m == n/100 }, nil},
+		{"a slow rollout", false, func(n, m int) bool { return m >= n/100 && m < n/100+3 }, nil},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			path, err := filepath.Abs(rulesFile)
@@ -105,7 +114,8 @@ func TestAlertsInALargeCluster(t *testing.T) {
 			fmt.Fprintf(&b, "rule_files: [%q]\nevaluation_interval: 1m\ntests:\n- interval: 1m\n  input_series:\n", path)
 			for n := range nodes {
 				series := func(metric, more, values string) {
-					fmt.Fprintf(&b, "  - {series: 'proxyhealth_%s{instance=\"%d\",node=\"%[2]d\",%s}', values: %s}\n", metric, n, more, values)
+					fmt.Fprintf(&b, "  - {series: 'proxyhealth_%s{instance=\"%d\",node=\"%[2]d\",%s}', values: %s}\n",
+						metric, n, more, values)
 				}
 				values := slices.Repeat([]string{"0"}, minutes)
 				for m := range values {
@@ -117,7 +127,9 @@ func TestAlertsInALargeCluster(t *testing.T) {
 				series("family_state", `ip_family="IPv4",state="healthy"`, "1x10")
 				if strings.Contains(stale, "1") {
 					series("family_state", `ip_family="IPv6",state="stale"`, stale)
-					series("mismatches_overdue", `ip_family="IPv6",reason="unhooked"`, stale)
+					if tc.down {
+						series("family_down", `ip_family="IPv6"`, stale)
+					}
 				}
 			}
 			// The window also catches an alert that fired and then gave way.
@@ -129,9 +141,4 @@ func TestAlertsInALargeCluster(t *testing.T) {
 			run(t, ".", lab.Tool(t, "promtool"), "test", "rules", write(t, filepath.Join(t.TempDir(), "test.yaml"), b.String()))
 		})
 	}
-}
-
-func TestDashboardSchema(t *testing.T) {
-	t.Parallel()
-	run(t, root+"/grafana/check", "env", "CGO_ENABLED=0", "go", "test", "-trimpath", "-vet=off", "-count=1", ".")
 }

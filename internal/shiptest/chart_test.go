@@ -73,6 +73,8 @@ func TestChartRefusesBadValues(t *testing.T) {
 		"apiserver": "apiserver=https://api.example", "apiServer": "apiServer=api.example:6443",
 		"port": "port=70000", "startupJitter": "startupJitter=30", "pullPolicy": "image.pullPolicy=Sometimes",
 		"maxUnavailable": "maxUnavailable=0", "interval": "podMonitor.interval=5m",
+		"tlsSecret": "web.tlsSecret=default/tls", "shares": "flowSchema.shares=0",
+		"flowSchema.enabled needs": "flowSchema.enabled=true,daemonSet.enabled=false",
 	} {
 		out, err := exec.Command(lab.Tool(t, "helm"), "template", chart, "--set="+value).CombinedOutput()
 		if err == nil || !strings.Contains(string(out), key) {

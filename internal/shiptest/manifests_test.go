@@ -69,6 +69,7 @@ func TestManifests(t *testing.T) {
 	t.Run("rights", func(t *testing.T) { checkRights(t, c) })
 	t.Run("sidecar", func(t *testing.T) { checkSidecar(t, c, exporterIn(standalone)) })
 	t.Run("chart", func(t *testing.T) { checkChart(t, c) })
+	t.Run("priority", func(t *testing.T) { checkPriority(t, c) })
 }
 
 func checkConfined(t *testing.T, pod corev1.PodSpec) {
@@ -91,7 +92,7 @@ func checkConfined(t *testing.T, pod corev1.PodSpec) {
 		}
 	}
 	for _, probe := range []*corev1.Probe{exporter.LivenessProbe, exporter.ReadinessProbe} {
-		if probe != nil && !strings.HasPrefix(probe.HTTPGet.Path, "/-/") {
+		if probe != nil && probe.TCPSocket == nil && !strings.HasPrefix(probe.HTTPGet.Path, "/-/") {
 			t.Errorf("a probe uses %s, which is not about the process alone", probe.HTTPGet.Path)
 		}
 	}
@@ -139,6 +140,7 @@ func checkSidecar(t *testing.T, c *lab.Cluster, standalone corev1.Container) {
 	if diff := cmp.Diff(patched, patchKubeProxy(t, c, "patch.yaml")); diff != "" {
 		t.Errorf("a second patch changed the pod:\n%s", diff)
 	}
+	checkConfined(t, patchKubeProxy(t, c, "secure.yaml").Spec)
 	if diff := cmp.Diff(before, patchKubeProxy(t, c, "remove.yaml")); diff != "" {
 		t.Errorf("remove.yaml left a difference:\n%s", diff)
 	}
@@ -160,6 +162,13 @@ spec:
     schema: {openAPIV3Schema: {type: object, properties: {spec: {type: object, x-kubernetes-preserve-unknown-fields: true}}}}
 `
 
+func installOperatorCRDs(t *testing.T, c *lab.Cluster) {
+	t.Helper()
+	crds := fmt.Sprintf(openCRD, "PodMonitor", "podmonitors") + fmt.Sprintf(openCRD, "PrometheusRule", "prometheusrules")
+	strict(t, c, crds, "apply", "-f", "-")
+	c.Kubectl(t, crds, "wait", "--for=condition=Established", "-f", "-")
+}
+
 const everyValue = `
 apiServer: https://api.example:6443
 port: 9999
@@ -170,27 +179,50 @@ imagePullSecrets: [{name: registry}]
 podLabels: {team: net}
 podAnnotations: {note: "1"}
 maxUnavailable: 3
-affinity: {nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms: [{matchExpressions: [{key: a, operator: Exists}]}]}}}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+      - matchExpressions: [{key: a, operator: Exists}]
+      - matchFields: [{key: metadata.name, operator: In, values: [b]}]
+    preferredDuringSchedulingIgnoredDuringExecution:
+    - {weight: 1, preference: {matchExpressions: [{key: c, operator: Exists}]}}
+web: {tlsSecret: tls, authSecret: auth, serverName: exporter.example}
+flowSchema: {enabled: true, shares: 5}
 podMonitor: {enabled: true, labels: {release: stack}}
 prometheusRule: {enabled: true, labels: {release: stack}}
 dashboard: {enabled: true, namespace: default, annotations: {folder: net}}
 `
 
 func checkChart(t *testing.T, c *lab.Cluster) {
-	crds := fmt.Sprintf(openCRD, "PodMonitor", "podmonitors") + fmt.Sprintf(openCRD, "PrometheusRule", "prometheusrules")
-	strict(t, c, crds, "apply", "-f", "-")
-	c.Kubectl(t, crds, "wait", "--for=condition=Established", "-f", "-")
-
+	installOperatorCRDs(t, c)
 	values := "--values=" + c.WriteFile(t, "values.yaml", everyValue)
 	_, kubeconfig := c.Connect(t, lab.AdminToken)
 	c.Run(t, lab.Tool(t, "helm"), "install", "second", chart, "--namespace=kube-system", "--kubeconfig="+kubeconfig, values)
-	if got := podTemplate(t, c, "second-"+name); got.Labels["team"] != "net" || got.Spec.Affinity == nil {
+	got := podTemplate(t, c, "second-"+name)
+	if got.Labels["team"] != "net" || got.Annotations["note"] != "1" {
 		t.Errorf("values did not reach the pod: %v", got)
 	}
+	checkAffinity(t, got.Spec.Affinity)
 	strict(t, c, render(t, values), "apply", "--dry-run=server", "-f", "-")
 
-	monitoring := render(t, values, "--set=daemonSet.enabled=false")
+	monitoring := render(t, values, "--set=daemonSet.enabled=false,flowSchema.enabled=false")
 	if got := strings.Count(monitoring, "\nkind: "); got != 3 {
 		t.Errorf("without the DaemonSet, want the monitor, the rules and the dashboard, got %d objects", got)
+	}
+}
+
+// checkAffinity wants all that everyValue asks for, and no term that admits a Fargate node.
+func checkAffinity(t *testing.T, got *corev1.Affinity) {
+	t.Helper()
+	want := parse[struct{ Affinity *corev1.Affinity }](t, everyValue).Affinity
+	terms := want.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms
+	for i := range terms {
+		terms[i].MatchExpressions = append(terms[i].MatchExpressions, corev1.NodeSelectorRequirement{
+			Key: "eks.amazonaws.com/compute-type", Operator: corev1.NodeSelectorOpNotIn, Values: []string{"fargate"},
+		})
+	}
+	if diff := cmp.Diff(want, got); diff != "" {
+		t.Errorf("affinity (-want +got):\n%s", diff)
 	}
 }

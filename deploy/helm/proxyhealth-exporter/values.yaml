@@ -11,13 +11,28 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The control plane's own URL, as in kube-proxy's kubeconfig. Empty means the
-# ClusterIP of the kubernetes Service, which works only while the rules being
-# watched do.
+# The control plane's own URL, as in kube-proxy's kubeconfig. If empty, each
+# exporter finds the API servers through the kubernetes Service's ClusterIP,
+# which must then work when it starts.
 apiServer: ""
 
 # The exporter listens on this port of each node.
 port: 19249
+
+# TLS and authentication, from Secrets in the release's namespace. docs/deploy.md shows how to make them.
+web:
+  # Has tls.crt, tls.key and ca.crt, as cert-manager writes them.
+  tlsSecret: ""
+  # A name in that certificate. Prometheus checks it in place of each node's address.
+  serverName: proxyhealth-exporter
+  # Has username and password for the clients, and web.yaml for the exporter.
+  authSecret: ""
+
+# Gives the exporters a priority level of their own on the API server (Kubernetes 1.29 or later).
+flowSchema:
+  enabled: false
+  # Its part of the server's capacity. By default kubelets have 30 shares and kube-proxy's level has 40.
+  shares: 10
 
 # Each exporter waits a random time up to this before its first list.
 startupJitter: 30s
@@ -43,6 +58,7 @@ nodeSelector:
   kubernetes.io/os: linux
 tolerations:
   - operator: Exists
+# Fargate nodes are left out whatever this says.
 affinity: {}
 podLabels: {}
 podAnnotations: {}

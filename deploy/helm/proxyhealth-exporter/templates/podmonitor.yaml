@@ -15,6 +15,18 @@ spec:
       proxyhealth-exporter/scrape: "true"
   podMetricsEndpoints:
     - interval: {{ .Values.podMonitor.interval }}
+      {{- with (.Values.web).tlsSecret }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ $.Values.web.serverName | default "proxyhealth-exporter" | quote }}
+        ca:
+          secret: {name: {{ quote . }}, key: ca.crt}
+      {{- end }}
+      {{- with (.Values.web).authSecret }}
+      basicAuth:
+        username: {name: {{ quote . }}, key: username}
+        password: {name: {{ quote . }}, key: password}
+      {{- end }}
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_container_name]
           regex: proxyhealth-exporter
