@@ -6,63 +6,122 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/lab/vm"
+)
+
+// part is one table, or one for each size.
+type part string
+
+const (
+	plainPart   part = "plain"
+	syncPart    part = "sync"
+	filesPart   part = "files"
+	awkwardPart part = "awkward"
+	widePart    part = "wide"
+	foreignPart part = "foreign"
+	ipvsPart    part = "ipvs"
 )
 
 type settings struct {
-	idle, churn time.Duration
-	awkward     bool
+	parts                  []part
+	sizes                  []int
+	backends               []lab.Backend
+	idle, churn, syncLimit time.Duration
+	streaming              bool
 }
 
-// auditPolicy logs each request of the two clients once.
-const auditPolicy = `{"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [
-	{"level": "Metadata", "users": ["exporter", "kube-proxy"], "omitStages": ["ResponseStarted", "ResponseComplete"]}]}`
+func (s settings) wants(p part) bool { return slices.Contains(s.parts, p) }
+
+// listFlag defines a flag of values separated by commas.
+func listFlag[T any](list *[]T, name, usage string, parse func(string) (T, error)) {
+	flag.Func(name, fmt.Sprint(usage, ", separated by commas (default ", *list, ")"), func(text string) error {
+		*list = nil
+		for word := range strings.SplitSeq(text, ",") {
+			value, err := parse(word)
+			if err != nil {
+				return err
+			}
+			*list = append(*list, value)
+		}
+		return nil
+	})
+}
+
+func oneOf[T ~string](known []T) func(string) (T, error) {
+	return func(word string) (T, error) {
+		if !slices.Contains(known, T(word)) {
+			return "", fmt.Errorf("%q is not one of %v", word, known)
+		}
+		return T(word), nil
+	}
+}
+
+func parseSize(word string) (int, error) {
+	n, err := strconv.Atoi(word)
+	if err != nil || n < 2 || n > maxServices {
+		return 0, fmt.Errorf("%q is not a number from 2 to %d", word, maxServices)
+	}
+	return n, nil
+}
+
+func parseFlags() settings {
+	s := settings{
+		parts: []part{plainPart, syncPart, filesPart, awkwardPart, widePart, foreignPart, ipvsPart},
+		sizes: []int{500, 5000}, backends: lab.Backends(),
+	}
+	listFlag(&s.parts, "parts", "tables to make", oneOf(s.parts))
+	listFlag(&s.sizes, "sizes", "numbers of dual-stack Services", parseSize)
+	listFlag(&s.backends, "backends", "backends to measure", oneOf(s.backends))
+	flag.DurationVar(&s.idle, "idle", 2*time.Minute, "how long to watch the idle exporter; Go collects garbage every two minutes")
+	flag.DurationVar(&s.churn, "churn", 20*time.Second, "how long each round of churn lasts")
+	flag.DurationVar(&s.syncLimit, "sync-limit", 10*time.Minute, "when to give up narrowing an interval of the part sync")
+	flag.BoolVar(&s.streaming, "streaming", false, "use an API server that can stream lists")
+	flag.Parse()
+	slices.Sort(s.sizes)
+	return s
+}
 
 func main() {
-	var s settings
-	sizes := flag.String("sizes", "500,5000", "numbers of dual-stack Services, in rising order")
-	backends := flag.String("backends", "nftables,iptables-nft,iptables-legacy", "backends to measure")
-	flag.DurationVar(&s.idle, "idle", 2*time.Minute, "how long to watch the idle exporter; Go collects garbage every two minutes")
-	flag.DurationVar(&s.churn, "churn", 30*time.Second, "how long each spell of one endpoint change a second lasts")
-	flag.BoolVar(&s.awkward, "awkward", false, "add a Service with 5,000 endpoints, and 100,000 rules of another program")
-	streaming := flag.Bool("streaming", false, "use an API server that can stream lists")
-	flag.Parse()
-
+	s := parseFlags()
 	lab.Isolate()
-	os.Exit(lab.Run(func(t lab.TB) {
-		files := lab.NewNamespace(t)
-		audit := filepath.Join(files.Dir, "audit.log")
-		start := lab.New
-		if *streaming {
-			start = lab.NewStreaming
+	if vm.Inside() {
+		os.Exit(lab.Run(s.ipvsGuest))
+	}
+	code := lab.Run(s.bySize)
+	for _, p := range s.parts {
+		if measure := map[part]func(lab.TB){widePart: s.wide, foreignPart: s.foreign, ipvsPart: s.ipvs}[p]; measure != nil {
+			code |= lab.Run(measure)
 		}
-		c := start(t, "--audit-log-path="+audit, "--audit-policy-file="+files.WriteFile(t, "policy.json", auditPolicy))
-		w := &workload{api: c.API}
-		for size := range strings.SplitSeq(*sizes, ",") {
-			n, err := strconv.Atoi(size)
-			if err != nil || n < w.services || n < 2 {
-				t.Fatalf("-sizes: %q is not the next in a rising list of numbers", size)
-			}
-			w.grow(t, n, s.awkward)
-			var results []result
-			for backend := range strings.SplitSeq(*backends, ",") {
-				code := lab.Run(func(t lab.TB) {
-					t.Logf("measuring %s at %d Services", backend, n)
-					r := run{settings: s, workload: w, audit: audit, backend: lab.Backend(backend)}
-					r.node = c.AddNode(t, fmt.Sprintf("%s-%d", backend, n))
-					results = append(results, r.measure(t))
-					printTable(os.Stderr, n, results[len(results)-1:])
-				})
-				if code != 0 {
-					t.Errorf("%s at %d Services failed", backend, n)
-				}
-			}
-			printTable(os.Stdout, n, results)
+	}
+	os.Exit(code)
+}
+
+// bySize makes the parts that share one growing cluster. Those on files and the awkward shape use the largest size.
+func (s settings) bySize(t lab.TB) {
+	if !slices.ContainsFunc([]part{plainPart, syncPart, filesPart, awkwardPart}, s.wants) {
+		return
+	}
+	w := newWorkload(t, s.streaming)
+	for _, size := range s.sizes {
+		w.grow(t, size)
+		if s.wants(plainPart) {
+			s.table(t, fmt.Sprint(size, " Services"), func(t lab.TB, b lab.Backend) column { return s.plain(t, w, b) })
 		}
-	}))
+		if s.wants(syncPart) {
+			s.table(t, fmt.Sprint("Syncs at ", size, " Services"), func(t lab.TB, b lab.Backend) column { return s.sync(t, w, b) })
+		}
+	}
+	if s.wants(filesPart) {
+		s.files(t, w)
+	}
+	if s.wants(awkwardPart) {
+		w.addLargeService(t)
+		s.table(t, "The awkward shape", func(t lab.TB, b lab.Backend) column { return s.awkward(t, w, b) })
+	}
 }

@@ -3,15 +3,36 @@ package main
 import (
 	"fmt"
 	"io"
-	"slices"
+	"os"
 	"strings"
 	"time"
+
+	"proxyhealth_exporter/internal/lab"
 )
 
-const mebibyte = 1 << 20
+// column is one backend's figures. Every column of a table has the same rows.
+type column []figure
 
-func ratio(part, whole time.Duration) string {
-	return fmt.Sprintf("%.3g (%s ÷ %s)", part.Seconds()/whole.Seconds(), short(part), short(whole))
+type figure struct{ name, value string }
+
+func (c *column) add(name, format string, args ...any) {
+	*c = append(*c, figure{name, fmt.Sprintf(format, args...)})
+}
+
+func (c *column) addRatio(name string, part, whole time.Duration) {
+	c.add(name, "%.3g (%s ÷ %s)", part.Seconds()/whole.Seconds(), short(part), short(whole))
+}
+
+func (c *column) addShares(name string, s shares) {
+	c.add(name, "%.2g (%.2g%% ÷ %.0f%%)", s.exporter/s.proxy, 100*s.exporter, 100*s.proxy)
+}
+
+func (c *column) addMemory(exporter, proxy int) {
+	c.add("Peak memory ÷ kube-proxy's", "%.2f (%d ÷ %d MiB)", float64(exporter)/float64(proxy), exporter>>20, proxy>>20)
+}
+
+func (c *column) addLoads(name string, l [2]load) {
+	c.add(name, "%.3g, %.1f KiB (%.3g, %.1f KiB)", l[0].requests, l[0].bytes/1024, l[1].requests, l[1].bytes/1024)
 }
 
 func short(d time.Duration) string {
@@ -21,42 +42,39 @@ func short(d time.Duration) string {
 	return fmt.Sprintf("%.3g s", d.Seconds())
 }
 
-func both(loads [2]load) string {
-	return fmt.Sprintf("%.3g, %.1f KiB (%.3g, %.1f KiB)", loads[0].requests, loads[0].bytes/1024, loads[1].requests, loads[1].bytes/1024)
+// table measures each backend in turn, and prints those that didn't fail. Each column is logged as it is ready.
+func (s settings) table(t lab.TB, title string, measure func(lab.TB, lab.Backend) column) {
+	var backends []lab.Backend
+	var columns []column
+	for _, b := range s.backends {
+		start := time.Now()
+		t.Logf("%s: measuring %s", title, b)
+		var c column
+		if lab.Run(func(t lab.TB) { c = measure(t, b) }) != 0 {
+			t.Errorf("%s: %s failed", title, b)
+			continue
+		}
+		backends, columns = append(backends, b), append(columns, c)
+		t.Logf("%s took %s: %q", b, short(time.Since(start)), c)
+	}
+	if len(columns) > 0 {
+		printTable(os.Stdout, title, backends, columns)
+	}
 }
 
-func printTable(w io.Writer, services int, results []result) {
+func printTable(w io.Writer, title string, backends []lab.Backend, columns []column) {
 	var b strings.Builder
-	row := func(name string, cell func(result) string) {
+	row := func(name string, cell func(i int) string) {
 		b.WriteString("| " + name + " |")
-		for _, r := range results {
-			b.WriteString(" " + cell(r) + " |")
+		for i := range columns {
+			b.WriteString(" " + cell(i) + " |")
 		}
 		b.WriteString("\n")
 	}
-	row(fmt.Sprint(services, " Services"), func(r result) string { return string(r.backend) })
-	row("---", func(result) string { return "---" })
-	row("Start to first verdict ÷ dump", func(r result) string { return ratio(r.firstVerdict, r.dump) })
-	row("Scrape ÷ dump", func(r result) string { return ratio(r.scrape, r.dump) })
-	row("CPU when idle, share of one core", func(r result) string { return fmt.Sprintf("%.2f%%", 100*r.idleCPU) })
-	row("CPU at one endpoint change a second ÷ kube-proxy's", func(r result) string {
-		return fmt.Sprintf("%.2g (%.1f%% ÷ %.0f%%)", r.churnCPU/r.proxyChurnCPU, 100*r.churnCPU, 100*r.proxyChurnCPU)
-	})
-	row("Peak memory ÷ kube-proxy's", func(r result) string {
-		return fmt.Sprintf("%.2f (%d ÷ %d MiB)", float64(r.memory)/float64(r.proxyMemory), r.memory/mebibyte, r.proxyMemory/mebibyte)
-	})
-	row("Kernel change to metrics", func(r result) string { return short(r.reaction) })
-	row("kube-proxy's sync time with ÷ without the exporter", func(r result) string {
-		return fmt.Sprintf("%.2f (%s ÷ %s)", r.syncWith.Seconds()/r.syncWithout.Seconds(), short(r.syncWith), short(r.syncWithout))
-	})
-	row("The same, lowest and highest round", func(r result) string {
-		return fmt.Sprintf("%.2f, %.2f", slices.Min(r.syncRatios), slices.Max(r.syncRatios))
-	})
-	row("Series", func(r result) string { return fmt.Sprint(r.series) })
-	row("Memory at the end", func(r result) string { return fmt.Sprint(r.steadyMemory/mebibyte, " MiB") })
-	row("CPU for a burst of 100 changes", func(r result) string { return short(r.burstCPU) })
-	row("API requests and bytes at start (kube-proxy's)", func(r result) string { return both(r.atStart) })
-	row("The same, each idle minute", func(r result) string { return both(r.idle) })
-	row("The same, for each endpoint change", func(r result) string { return both(r.perChange) })
+	row(title, func(i int) string { return string(backends[i]) })
+	row("---", func(int) string { return "---" })
+	for n, f := range columns[0] {
+		row(f.name, func(i int) string { return columns[i][n].value })
+	}
 	_, _ = io.WriteString(w, b.String()+"\n")
 }

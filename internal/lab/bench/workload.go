@@ -2,7 +2,7 @@ package main
 
 import (
 	"fmt"
-	"strings"
+	"path/filepath"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -16,13 +16,32 @@ const (
 	// Endpoints are numbered: the Services' own, then the large Service's, then those that churn brings.
 	firstLarge, firstSpare, spares = 50_000, 56_000, 5000
 	largeEndpoints, perSlice       = 5000, 100
-	foreignRules                   = 100_000
+	maxServices                    = firstLarge / endpointsEach
+
+	largeService = "large"
 )
 
-// workload is the cluster's Services.
+// auditPolicy logs each request of the two clients once.
+const auditPolicy = `{"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [
+	{"level": "Metadata", "users": ["exporter", "kube-proxy"], "omitStages": ["ResponseStarted", "ResponseComplete"]}]}`
+
+// workload is a cluster and its Services.
 type workload struct {
-	api               *lab.API
-	services, changes int
+	api *lab.API
+	// cluster runs the API server, and audit is the path of its audit log. The virtual machine has neither.
+	cluster                  *lab.Cluster
+	audit                    string
+	nodes, services, changes int
+}
+
+func newWorkload(t lab.TB, streaming bool) *workload {
+	files := lab.NewNamespace(t)
+	audit, start := filepath.Join(files.Dir, "audit.log"), lab.New
+	if streaming {
+		start = lab.NewStreaming
+	}
+	c := start(t, "--audit-log-path="+audit, "--audit-policy-file="+files.WriteFile(t, "policy.json", auditPolicy))
+	return &workload{api: c.API, cluster: c, audit: audit}
 }
 
 func serviceName(i int) string { return fmt.Sprintf("service-%d", i) }
@@ -35,29 +54,31 @@ func numbers(first, n int) []int {
 	return all
 }
 
-func (w *workload) grow(t lab.TB, services int, awkward bool) {
+func (w *workload) grow(t lab.TB, services int) {
 	var g errgroup.Group
 	g.SetLimit(8)
 	for i := w.services; i < services; i++ {
 		name, endpoints := serviceName(i), numbers(i*endpointsEach, endpointsEach)
 		g.Go(func() error {
-			return w.api.TryApply(lab.Service(name), lab.Slice(name, inet.IPv4, endpoints...), lab.Slice(name, inet.IPv6, endpoints...))
+			return w.api.TryApply(
+				lab.Service(name), lab.Slice(name, inet.IPv4, endpoints...), lab.Slice(name, inet.IPv6, endpoints...))
 		})
 	}
 	if err := g.Wait(); err != nil {
 		t.Fatalf("create Services: %v", err)
 	}
-	if awkward && w.services == 0 {
-		w.api.Apply(t, lab.Service("large"))
-		for _, f := range inet.Families() {
-			for first := 0; first < largeEndpoints; first += perSlice {
-				slice := lab.Slice("large", f, numbers(firstLarge+first, perSlice)...)
-				slice.Name += fmt.Sprint("-", first)
-				w.api.Apply(t, slice)
-			}
+	w.services = services
+}
+
+func (w *workload) addLargeService(t lab.TB) {
+	w.api.Apply(t, lab.Service(largeService))
+	for _, f := range inet.Families() {
+		for first := 0; first < largeEndpoints; first += perSlice {
+			slice := lab.Slice(largeService, f, numbers(firstLarge+first, perSlice)...)
+			slice.Name += fmt.Sprint("-", first)
+			w.api.Apply(t, slice)
 		}
 	}
-	w.services = services
 }
 
 // change replaces one endpoint, in the families by turns. Service 0 is left for damage by hand.
@@ -68,41 +89,15 @@ func (w *workload) change(t lab.TB) {
 	w.api.Apply(t, lab.Slice(serviceName(i), inet.Families()[w.changes%2], endpoints...))
 }
 
-// churn makes one change a second.
-func (w *workload) churn(t lab.TB, d time.Duration) {
-	tick := time.NewTicker(time.Second)
-	defer tick.Stop()
-	for range int(d.Seconds()) {
-		w.change(t)
-		<-tick.C
-	}
-}
+// churn makes changes at a pace, for a time.
+func (w *workload) churn(t lab.TB, d, pace time.Duration) { repeat(d, pace, func() { w.change(t) }) }
 
-// addForeignRules writes network policy, as Calico would: half in each family, hooked into forwarding.
-func addForeignRules(t lab.TB, node *lab.Cluster, backend lab.Backend) {
-	const perChain = 50
-	for _, f := range inet.Families() {
-		var chains, rules strings.Builder
-		for i := range foreignRules / 2 {
-			chain, family, src := fmt.Sprint("netpol-", i/perChain), lab.NFTFamily(f), lab.EndpointIP(f, i)
-			switch {
-			case backend == lab.NFTables && i%perChain == 0:
-				fmt.Fprintf(&chains, "add chain %[1]s netpol %[2]s\nadd rule %[1]s netpol forward iifname %[2]q jump %[2]s\n", family, chain)
-			case i%perChain == 0:
-				fmt.Fprintf(&chains, ":%s - [0:0]\n", chain)
-				fmt.Fprintf(&rules, "-A FORWARD -i %[1]s -j %[1]s\n", chain)
-			}
-			if backend == lab.NFTables {
-				fmt.Fprintf(&rules, "add rule %[1]s netpol %[2]s %[1]s saddr %[3]v tcp dport 443 drop\n", family, chain, src)
-			} else {
-				fmt.Fprintf(&rules, "-A %s -s %v -p tcp --dport 443 -j DROP\n", chain, src)
-			}
-		}
-		if backend == lab.NFTables {
-			head := fmt.Sprintf("table %s netpol { chain forward { type filter hook forward priority 0; }; }\n", lab.NFTFamily(f))
-			node.Pipe(t, head+chains.String()+rules.String(), "nft", "-f", "-")
-		} else {
-			node.Pipe(t, "*filter\n"+chains.String()+rules.String()+"COMMIT\n", backend.IPTables(f)+"-restore", "--noflush")
-		}
+// repeat calls work at least once, and returns one pace after the last call, or when d is over.
+func repeat(d, pace time.Duration, work func()) {
+	tick := time.NewTicker(min(pace, d))
+	defer tick.Stop()
+	for range max(d/pace, 1) {
+		work()
+		<-tick.C
 	}
 }
