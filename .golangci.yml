@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [soak, vm]
+  build-tags: [cluster, soak, vm]
 
 linters:
   default: standard

@@ -1,7 +1,7 @@
 # Everything is compiled in two ways only, as shipped and with the race
 # detector, because each further way compiles all dependencies again.
 STATIC := CGO_ENABLED=0 GOFLAGS="$$(go env GOFLAGS) -trimpath"
-TAGS   := soak,vm
+TAGS   := cluster,soak,vm
 TOOLS  := scripts/install-tools
 HELM   ?= $(shell $(TOOLS) --path helm)
 
@@ -9,10 +9,11 @@ HELM   ?= $(shell $(TOOLS) --path helm)
 GO_TEST = go test -count=1 -vet=off -parallel=4 $(TESTFLAGS)
 PKGS     ?= ./...
 FUZZTIME ?= 30s
+RUNS     ?= 2000
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build demo test lint test-race test-vm test-long fuzz soak bench tools modules help \
+.PHONY: build demo test lint test-simulation test-race test-vm test-cluster test-long fuzz soak bench tools modules help \
 	build/exporter build/exporter-race
 
 build: ## Build ./proxyhealth_exporter
@@ -24,13 +25,16 @@ demo: ## Break IPv6 under a real kube-proxy, and see who notices (DEMOFLAGS=--ke
 	@$(STATIC) go build -o build/ . ./internal/lab/demo
 	@LAB_EXPORTER=$(CURDIR)/build/proxyhealth_exporter build/demo $(DEMOFLAGS)
 
-test: lint test-race ## Run the linters, then the unit and lab tests with the race detector
+test: lint test-simulation test-race ## Run the linters, the simulation, then the unit and lab tests with the race detector
 
 lint: ## Run gofmt, go vet and golangci-lint
 	@$(TOOLS) lint
 	@files=$$(gofmt -l .) && [ -z "$$files" ] || { echo "gofmt would change: $$files"; exit 1; }
 	$(STATIC) go vet -tags $(TAGS) ./...
 	$(STATIC) "$$($(TOOLS) --path golangci-lint)" run ./...
+
+test-simulation: ## Test the verdict on RUNS simulated nodes, which takes 10 s for each 2,000 hours
+	$(STATIC) $(GO_TEST) -v -run '^TestSimulation$$' ./internal/verdict -args -runs=$(RUNS)
 
 test-race: modules build/exporter-race ## Run the unit and lab tests alone (PKGS, TESTFLAGS)
 	@$(TOOLS) demo test
@@ -39,6 +43,10 @@ test-race: modules build/exporter-race ## Run the unit and lab tests alone (PKGS
 test-vm: build/exporter ## Test IPVS mode, and the other backends, on Debian's kernel under qemu
 	@$(TOOLS) demo vm
 	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags vm -parallel=2 -timeout=20m -v -run '^TestVM' ./internal/e2e
+
+test-cluster: modules ## Install, upgrade, break and repair on two nodes with real kubelets (needs root and cgroup v1)
+	@$(TOOLS) cluster demo test
+	$(STATIC) $(GO_TEST) -tags cluster -timeout=15m -v -run '^TestCluster' ./internal/lab/kubelets ./internal/shiptest
 
 test-long: modules build/exporter ## Run the lab tests with the seeded ones at full length (PKGS, TESTFLAGS)
 	@$(TOOLS) demo test
@@ -57,10 +65,10 @@ bench: build/exporter ## Measure the exporter beside kube-proxy (BENCHFLAGS)
 	LAB_EXPORTER=$(CURDIR)/build/exporter build/bench $(BENCHFLAGS)
 
 tools: ## Install every tool that the tests need
-	$(TOOLS) demo lint test vm
+	$(TOOLS) cluster demo lint test vm
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 # Tests that build Go code do so in the lab, which has no network.
 modules:
