@@ -56,16 +56,7 @@ func (d *duration) UnmarshalText(text []byte) error {
 	return err
 }
 
-// ParseConfig reads the body of kube-proxy's /configz. The mode is unknown if
-// it is one that this package has not heard of.
-func ParseConfig(data []byte) (*service.ProxyConfig, service.Mode, error) {
-	z, err := decodeConfigz(data)
-	if err != nil {
-		return nil, "", err
-	}
-	return z.config(), z.mode(), nil
-}
-
+// decodeConfigz reads the body of kube-proxy's /configz.
 func decodeConfigz(data []byte) (*configz, error) {
 	var body struct {
 		Config *configz `json:"kubeproxy.config.k8s.io"`
@@ -79,6 +70,7 @@ func decodeConfigz(data []byte) (*configz, error) {
 	return body.Config, nil
 }
 
+// mode is unknown if it is one that this package has not heard of.
 func (z *configz) mode() service.Mode { return parseMode(cmp.Or(z.Mode, string(service.ModeIPTables))) }
 
 func parseMode(text string) service.Mode {

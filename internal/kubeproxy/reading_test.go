@@ -65,9 +65,13 @@ func TestEachVersion(t *testing.T) {
 	} {
 		name := fmt.Sprintf("1.%d-%s", tc.minor, tc.mode)
 		t.Run(name, func(t *testing.T) {
-			config, mode, err := ParseConfig(testdata(t, name+".configz"))
-			if err != nil || mode != tc.mode {
-				t.Fatalf("mode %q, error %v", mode, err)
+			z, err := decodeConfigz(testdata(t, name+".configz"))
+			if err != nil {
+				t.Fatal(err)
+			}
+			config, mode := z.config(), z.mode()
+			if mode != tc.mode {
+				t.Fatalf("mode %q, want %q", mode, tc.mode)
 			}
 			want := &service.ProxyConfig{
 				NodeName: "node-1", SyncPeriod: 45 * time.Second, DetectLocal: service.DetectClusterCIDR,
@@ -120,7 +124,7 @@ func prefixes(texts ...string) (out []netip.Prefix) {
 	return out
 }
 
-func TestParseConfig(t *testing.T) {
+func TestDecodeConfigz(t *testing.T) {
 	wrap := func(s string) []byte { return []byte(`{"kubeproxy.config.k8s.io":` + s + `}`) }
 	for _, tc := range []struct {
 		data []byte
@@ -146,13 +150,17 @@ func TestParseConfig(t *testing.T) {
 			`"detectLocal":{"bridgeInterface":"cni0","interfaceNamePrefix":"cali"}}`), "nftables",
 			service.ProxyConfig{DetectLocal: service.DetectInterfacePrefix, PodInterface: "cali", MasqueradeAll: true}},
 	} {
-		got, mode, err := ParseConfig(tc.data)
-		if diff := cmp.Diff(&tc.want, got, cmpopts.EquateComparable(netip.Prefix{}, netip.Addr{})); err != nil || mode != tc.mode || diff != "" {
-			t.Errorf("%.80s: mode %q, error %v (-want +got):\n%s", tc.data, mode, err, diff)
+		z, err := decodeConfigz(tc.data)
+		if err != nil {
+			t.Fatalf("%.80s: %v", tc.data, err)
+		}
+		got, mode := z.config(), z.mode()
+		if diff := cmp.Diff(&tc.want, got, cmpopts.EquateComparable(netip.Prefix{}, netip.Addr{})); mode != tc.mode || diff != "" {
+			t.Errorf("%.80s: mode %q (-want +got):\n%s", tc.data, mode, diff)
 		}
 	}
 	for _, bad := range []string{"", "<html>", "{}", string(wrap("null")), string(wrap(`{"SyncPeriod":"soon"}`))} {
-		if _, _, err := ParseConfig([]byte(bad)); err == nil {
+		if _, err := decodeConfigz([]byte(bad)); err == nil {
 			t.Errorf("%q was accepted", bad)
 		}
 	}

@@ -52,7 +52,7 @@ func TestNativeRules(t *testing.T) {
 	}
 	for _, c := range cases {
 		load(t, fmt.Sprintf("flush ruleset; table %s t { chain c { type nat hook prerouting priority 0; %s; }; }", c.family, c.rule))
-		tables, err := Read(t.Context())
+		tables, err := readTables(t.Context())
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -100,7 +100,7 @@ func TestNetlinkAndTextAgree(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		tables, err := Read(t.Context())
+		tables, err := readTables(t.Context())
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -101,19 +101,6 @@ func (m *Mirror) Run(ctx context.Context) {
 	}
 }
 
-// Read returns the tables of the calling thread's network namespace.
-func Read(ctx context.Context) ([]*ruleset.Table, error) {
-	c, err := connect(ctx, &tally{}, nil, defaultQueue)
-	if err != nil {
-		return nil, err
-	}
-	defer c.close()
-	if _, err := c.dump(); err != nil {
-		return nil, err
-	}
-	return c.freeze(), nil
-}
-
 // follow dumps, then applies events for as long as it can.
 func (m *Mirror) follow(ctx context.Context) error {
 	start := time.Now()

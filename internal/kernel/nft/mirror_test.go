@@ -133,10 +133,23 @@ func describe(tables []*ruleset.Table) map[string]string {
 	return all
 }
 
+// readTables returns the tables of the calling thread's network namespace.
+func readTables(ctx context.Context) ([]*ruleset.Table, error) {
+	c, err := connect(ctx, &tally{}, nil, defaultQueue)
+	if err != nil {
+		return nil, err
+	}
+	defer c.close()
+	if _, err := c.dump(); err != nil {
+		return nil, err
+	}
+	return c.freeze(), nil
+}
+
 func assertEqualsDump(t *testing.T, m *Mirror, context string) {
 	t.Helper()
 	got := current(t, m)
-	fresh, err := Read(t.Context())
+	fresh, err := readTables(t.Context())
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -290,7 +303,7 @@ func TestDumpsAreWholeWhileRulesChange(t *testing.T) {
 				return
 			default:
 			}
-			tables, err := Read(t.Context())
+			tables, err := readTables(t.Context())
 			if err != nil {
 				t.Errorf("a dump under churn: %v", err)
 			}

@@ -42,7 +42,7 @@ func TestReplayGivesWhatTheKernelGives(t *testing.T) {
 		chain hooked { type nat hook output priority -100; jump far; }
 	}`)
 	lines, replayed := saveAndReplay(t)
-	tables, err := Read(t.Context())
+	tables, err := readTables(t.Context())
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -24,7 +24,7 @@ func TestTextOutlastsARewrite(t *testing.T) {
 		listed += loadCapture(t, inet.IPv4)
 	}
 	write()
-	tables, err := Read(t.Context())
+	tables, err := readTables(t.Context())
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -145,15 +145,6 @@ func (g *Generator) Step() Step {
 	return Step{What: g.edit(a, slice) + " in " + slice.Name, Apply: []lab.Object{slice.DeepCopy()}}
 }
 
-// Objects returns copies of the Services and slices that exist.
-func (g *Generator) Objects() []lab.Object {
-	var objects []lab.Object
-	for i := range g.apps {
-		objects = append(objects, g.apps[i].objects()...)
-	}
-	return objects
-}
-
 func (g *Generator) create(a *app) []lab.Object {
 	a.name = fmt.Sprintf("gen-%d%s", a.slot, oneOf(g, "a", "b"))
 	a.service, a.slices = g.newService(a), nil
