@@ -144,7 +144,7 @@ func judgeNode(ctx context.Context, c *config.Config) (*report.Report, error) {
 }
 
 func undecided(f report.Family) bool {
-	return f.Provisional || f.State().Passes() && f.Unanswered > 0 || f.State() != verdict.Unknown && f.YoungBlocks
+	return f.Provisional || f.State() != verdict.Unknown && (f.Unanswered > 0 || f.YoungBlocks)
 }
 
 func addConntrack(ctx context.Context, r *report.Report) {

@@ -65,6 +65,7 @@ func decide(m memory, f facts) (Verdict, memory, *Request) {
 		// Wiped or unhooked rules are wrong whatever the API says, and they may be why it can't be reached.
 		if v = stale(overdue, f.Fault); viewless {
 			v = stale(nil, f.Fault)
+			v.Provisional = badView.Provisional
 		}
 	case viewless:
 		v = badView
@@ -73,6 +74,12 @@ func decide(m memory, f facts) (Verdict, memory, *Request) {
 		v = m.confirmation.verdictOn(overdue, f)
 	default:
 		v = withoutOverdue(m.signals, f)
+	}
+	if v.State() == Stale && !viewless && f.Saved == nil {
+		// The sources answer at different times, so what was wrong from the start does not fall overdue all at once.
+		v.Provisional = slices.ContainsFunc(f.Mismatches, func(m *compare.Mismatch) bool {
+			return m.Inherited && !m.Overdue(f.AsOf, f.staleAfter)
+		})
 	}
 	m.rulesFailed, m.viewFailed = unread, viewless || v.Ground == ViewUnconfirmed
 

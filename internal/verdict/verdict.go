@@ -125,7 +125,7 @@ type Verdict struct {
 	// Source and Err say what failed, where that is the ground.
 	Source source.Name
 	Err    error
-	// Provisional is set while waiting will settle the state.
+	// Provisional is set while waiting will settle the state, or may add to the reasons for a stale one.
 	Provisional bool
 
 	// Reasons is empty unless the family is stale, and Wrong then holds the mismatches that make it so, oldest first.
