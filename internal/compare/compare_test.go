@@ -160,11 +160,11 @@ func TestGenerationsAndLatency(t *testing.T) {
 
 func TestWhatIsFoundAfterBlindnessMayBeOld(t *testing.T) {
 	s := newStory(t).api(2)
-	s.in.Blind = true
+	s.in.RulesFailed = true
 	if !s.compare().got.Mismatches[0].Inherited {
 		t.Error("the mismatch passes for new")
 	}
-	s.in.Blind = false
+	s.in.RulesFailed = false
 	if s.api(3).write(2).compare().got.Mismatches[0].Inherited {
 		t.Error("the mismatch is still in doubt, though the kernel has moved on")
 	}

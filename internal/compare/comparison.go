@@ -21,9 +21,8 @@ type Input struct {
 	*snapshot.Snapshot
 	// StaleAfter is how long kube-proxy is given to write a change.
 	StaleAfter time.Duration
-	// Blind is set when the exporter could not see until now, so that what it finds may be old.
-	// ViewFailed is set when that was the fault of its view of the API.
-	Blind, ViewFailed bool
+	// These are set when the exporter could not see the rules, or the API, until now, so that what it finds may be old.
+	RulesFailed, ViewFailed bool
 	// Confirmed, if not nil, says that the view of one Service has been shown to be current.
 	Confirmed *Confirmation
 }
@@ -84,6 +83,8 @@ type lastPass struct {
 	rulesAsOf, seenUntil time.Time
 	apiBehind            bool
 	at                   time.Time
+	// rulesFailedAt is the time of the latest pass that came after a failure to read the rules.
+	rulesFailedAt time.Time
 	// served counts the frontends that the kernel served.
 	served int
 	host   *network.Host
@@ -115,7 +116,7 @@ func New(family inet.Family, ignored []service.Name) *Comparison {
 func (c *Comparison) Compare(in Input) Summary {
 	p := &pass{Input: in, view: ViewOf(in.API), last: c.last}
 	first := p.view != c.last.view || c.kernel.primary == ""
-	p.inherited = first || in.Blind
+	p.inherited = first || in.RulesFailed || in.ViewFailed
 	p.restarted = c.follow(p, first) || first
 
 	c.judgeChanged(p)
@@ -130,7 +131,10 @@ func (c *Comparison) Compare(in Input) Summary {
 
 	c.last = lastPass{
 		view: p.view, at: in.At, host: in.Host, tables: c.kernel.tables, served: c.totals.served,
-		rulesAsOf: c.summary.AsOf, seenUntil: c.summary.AsOf,
+		rulesAsOf: c.summary.AsOf, seenUntil: c.summary.AsOf, rulesFailedAt: c.last.rulesFailedAt,
+	}
+	if in.RulesFailed {
+		c.last.rulesFailedAt = in.At
 	}
 	if behind := in.API.BehindSince; !behind.IsZero() {
 		c.last.apiBehind, c.last.seenUntil = true, earlier(behind, c.summary.AsOf)

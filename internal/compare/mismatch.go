@@ -1,6 +1,7 @@
 package compare
 
 import (
+	"cmp"
 	"time"
 
 	"proxyhealth_exporter/internal/dataplane"
@@ -79,8 +80,10 @@ func (m *Mismatch) MayBeOverdue(now time.Time, limit time.Duration) bool {
 }
 
 // unlessOver returns m, which may be nil, unless an agreement has lasted long enough to end it.
+// Only time in which the API was heard counts.
 func (m *Mismatch) unlessOver(p *pass) *Mismatch {
-	if m != nil && m.Agrees() && p.At.Sub(m.AgreesSince) > min(m.Age(p.At), p.StaleAfter/2) {
+	heardUntil := cmp.Or(p.API.BehindSince, p.At)
+	if m != nil && m.Agrees() && heardUntil.Sub(m.AgreesSince) > min(m.Age(p.At), p.StaleAfter/2) {
 		return nil
 	}
 	return m
@@ -124,9 +127,9 @@ func (f *finding) next(p *pass) *Mismatch {
 		m = *old
 	}
 	if f.rewritten && !f.first {
-		if m.Behind, m.edited = f.held.known(), !f.held.known(); m.edited {
-			m.earliest = earlier(m.earliest, p.last.seenUntil) // it may date from just after the last read
-		}
+		m.Behind, m.edited = f.held.known(), !f.held.known()
+		// The write may date from just after the last read, and has been wrong since the API last called for it.
+		m.earliest = earlier(m.earliest, later(p.last.seenUntil, f.held.until))
 	}
 	if f.rewritten && !f.held.known() && f.forgotten.After(m.Since) {
 		// The kernel may have moved on to a state that is no longer remembered.
@@ -142,6 +145,9 @@ func (f *finding) next(p *pass) *Mismatch {
 	return &m
 }
 
+// briefAgreement divides stale-after into the longest agreement that leaves a frontend wrong for nine tenths of two stale-afters.
+const briefAgreement = 5
+
 // begin returns the mismatch of a frontend that was right, or not known, until now.
 func (f *finding) begin(p *pass) Mismatch {
 	since := p.At
@@ -149,7 +155,13 @@ func (f *finding) begin(p *pass) Mismatch {
 		since = later(f.firstUnjudged, f.held.until)
 	}
 	m := Mismatch{Since: since, began: since, earliest: since, Inherited: p.inherited, Behind: f.held.known()}
-	if !p.last.seenUntil.IsZero() {
+	// Rules that were first seen after a failure may be old, and have agreed for a moment only because an endpoint flaps.
+	if !f.written.After(p.last.rulesFailedAt) && since.Sub(f.written) <= p.StaleAfter/briefAgreement {
+		m.Inherited = true
+	}
+	// If only the API has changed, and was heard on time, the age of the last read hides nothing.
+	heardAtOnce := f.unjudged > 0 && !f.rewritten && !p.last.apiBehind
+	if !heardAtOnce && !p.last.seenUntil.IsZero() {
 		m.earliest = earlier(since, p.last.seenUntil)
 	}
 	return m

@@ -176,7 +176,7 @@ func (g group) hold(t *testing.T, d time.Duration, check func(*node) error) {
 	})
 }
 
-// roomyStaleAfter is for tests that forbid any state but healthy. It leaves
+// roomyStaleAfter is for tests that forbid unknown, even for a moment. It leaves
 // kube-proxy and the exporter time to do their work on a busy machine.
 const roomyStaleAfter = 2 * lab.StaleAfter
 

@@ -106,7 +106,7 @@ func TestMismatchesByName(t *testing.T) {
 		ignoreOlder = append(ignoreOlder, "--health.ignore-service=default/"+name)
 	}
 	plain := group{startNode(t, c, lab.ProxyOptions{Backend: lab.NFTables},
-		lab.ExporterOptions{Flags: []string{"--log.format=json"}})}
+		lab.ExporterOptions{StaleAfter: roomyStaleAfter, Flags: []string{"--log.format=json"}})}
 	another := func(flags ...string) group {
 		n := *plain[0]
 		n.exporter = c.StartExporter(t, lab.ExporterOptions{Flags: flags})

@@ -169,12 +169,12 @@ func (e *exporter) spoil(r *rand.Rand, ticks int) {
 // beat is how many ticks pass between verdicts when there is no news.
 const beat = 4
 
-// step moves on to a tick, and reports whether there is a new verdict.
-func (e *exporter) step(r *rand.Rand, tick int, api, kernel []states) bool {
+// step moves on to a tick.
+func (e *exporter) step(r *rand.Rand, tick int, api, kernel []states) {
 	kernelNews, apiNews := e.kernel.step(e.clock, tick, kernel), e.api.step(e.clock, tick, api)
 	answers := e.confirm.step(tick, &e.api)
 	if !kernelNews && !apiNews && answers == nil && tick%beat != 0 {
-		return false
+		return
 	}
 	up := source.Status{Tried: true, AsOf: e.at(tick)}
 	s := &snapshot.Snapshot{At: e.at(tick), API: e.api.view, HostStatus: up}
@@ -185,5 +185,4 @@ func (e *exporter) step(r *rand.Rand, tick int, api, kernel []states) bool {
 	for _, request := range result.Requests {
 		e.confirm.ask(r, tick, request)
 	}
-	return true
 }

@@ -137,8 +137,9 @@ func (fj *familyJudge) next(f facts) (Family, *Request) {
 		return result, nil
 	}
 
-	in := compare.Input{Snapshot: f.Snapshot, StaleAfter: f.staleAfter, ViewFailed: fj.memory.viewFailed}
-	in.Blind = fj.memory.rulesFailed || in.ViewFailed
+	in := compare.Input{
+		Snapshot: f.Snapshot, StaleAfter: f.staleAfter, RulesFailed: fj.memory.rulesFailed, ViewFailed: fj.memory.viewFailed,
+	}
 	if q := fj.memory.confirmation.asked; q != nil && f.answer != nil && f.answer.Err == nil {
 		in.Confirmed = &compare.Confirmation{Service: q.service, At: q.at}
 	}

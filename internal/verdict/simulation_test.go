@@ -68,6 +68,19 @@ func TestSimulation(t *testing.T) {
 	}
 }
 
+// TestRareSimulations replays cases that take tens of thousands of runs to come up. A change to the model needs new seeds.
+func TestRareSimulations(t *testing.T) {
+	for name, seed := range map[string]uint64{
+		"reads resume while a flapping endpoint agrees":        13121,
+		"a late read shows a state from before the mismatch":   43260,
+		"the watch goes down while a flapping endpoint agrees": 50241,
+	} {
+		if _, err := simulate(seed); err != nil {
+			t.Errorf("%s: %v", name, err)
+		}
+	}
+}
+
 func simulate(seed uint64) (tally, error) {
 	r := rand.New(rand.NewPCG(seed, 0))
 	staleAfter := []time.Duration{6 * time.Second, time.Minute, MaxDefaultStaleAfter}[r.IntN(3)]
