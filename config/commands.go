@@ -36,7 +36,7 @@ func (f *flags) addCommands() {
 		PlaceHolder("TARGET").StringVar(&f.to)
 	trace.Flag("from", "Where it comes from: outside, pod, node or an address. Default: the first three.").
 		PlaceHolder("ORIGIN").StringVar(&f.from)
-	trace.Flag("protocol", "tcp, udp or sctp. Default: tcp, unless the port has only another.").
+	trace.Flag("protocol", "tcp, udp or sctp. Default: every protocol that the port has.").
 		PlaceHolder("PROTOCOL").StringVar(&f.protocol)
 	f.addSettle(trace)
 

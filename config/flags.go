@@ -46,8 +46,8 @@ func newFlags() *flags {
 		PlaceHolder("DURATION").StringVar(&f.staleAfter)
 	app.Flag("health.ignore-service", "Service whose rules are overridden on purpose. Repeatable.").
 		PlaceHolder("NAMESPACE/NAME").StringsVar(&f.ignore)
-	app.Flag("health.fail-on", "What makes /healthz answer 503: a list of stale, unknown and blocked. With blocked, a block also makes check exit 1.").
-		Default("stale,unknown").StringVar(&f.failOn)
+	app.Flag("health.fail-on", "What makes /healthz answer 503: a list of stale, unknown and blocked. Without blocked, a block passes check and /status too.").
+		Default("stale,unknown,blocked").StringVar(&f.failOn)
 	app.Flag("kube-proxy.metrics-url", "URL of kube-proxy's metrics. With the default, [::1] is tried too.").
 		Default("http://127.0.0.1:10249/metrics").StringVar(&c.KubeProxyURL)
 	app.Flag("iptables.lock-dir", "Writable directory for the private lock file of legacy iptables. Default: the temporary directory.").

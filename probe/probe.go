@@ -135,6 +135,7 @@ func (p *Probe) pass(ctx context.Context) (first bool) {
 	p.carryOut(ctx, result)
 
 	r := report.New(s, result)
+	r.BlocksPass = !p.o.FailOn.Blocked
 	p.addCounters(r, s)
 	r.RuleText = p.words.of(ctx, p.o.Node, r.Rules())
 	if p.o.Inspect != nil {

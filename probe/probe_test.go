@@ -240,9 +240,10 @@ func TestFailOn(t *testing.T) {
 		if code, got, _ := n.healthz("?fail_on=blocked"); code != http.StatusOK || got.Blocked == nil || len(got.Blocked) > 0 {
 			t.Errorf("a young block gives %d, %+v", code, got)
 		}
-		n.expect(3*time.Second, verdict.Healthy)
+		time.Sleep(3 * time.Second)
 		n.loggedOnce(`msg="Traffic is blocked" ip_family=IPv4 cause=firewall`)
 		for query, want := range map[string]int{
+			"": 503, "?ip_family=IPv6": 200,
 			"?fail_on=blocked": 503, "?fail_on=stale,blocked": 503, "?fail_on=stale&fail_on=blocked": 503, "?fail_on=stale,unknown": 200,
 			"?fail_on=blocked&ip_family=IPv6": 200, "?fail_on=": 400, "?fail_on=healthy": 400,
 		} {

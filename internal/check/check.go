@@ -42,7 +42,8 @@ func Run(ctx context.Context, c *config.Config, stdout io.Writer) (int, error) {
 		return afterError(ctx, err, stdout)
 	}
 
-	code := exitCode(r, c.FailOn)
+	r.BlocksPass = !c.FailOn.Blocked
+	code := exitCode(r)
 	if target := targetOf(c); !target.IsZero() && !slices.ContainsFunc(r.Families[:], hasRoutes) {
 		r.Notes = append(r.Notes, fmt.Sprintf("no rules are called for or programmed for %v; it may be headless, or misspelt", target))
 		code = CantTell
@@ -60,9 +61,9 @@ func Run(ctx context.Context, c *config.Config, stdout io.Writer) (int, error) {
 func hasRoutes(f report.Family) bool { return len(f.Routes) > 0 }
 
 // exitCode prefers a finding that is certain to a family that is unknown.
-func exitCode(r *report.Report, on report.FailOn) int {
+func exitCode(r *report.Report) int {
 	switch {
-	case !r.Passes(report.FailOn{Stale: true, Blocked: on.Blocked}):
+	case !r.Passes(report.FailOn{Stale: true, Blocked: !r.BlocksPass}):
 		return Mismatch
 	case !r.Passes(report.FailOn{Unknown: true}):
 		return CantTell

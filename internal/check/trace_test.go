@@ -52,7 +52,7 @@ const goesWrong = " ^^^ IT GOES WRONG HERE"
 func TestTraceSaysWhyRightIsRight(t *testing.T) {
 	for _, rules := range []string{"nftables.nft", "ipv4.iptables"} {
 		in := "--rules " + captures + rules + " --objects " + captures + "objects.json --to "
-		expectTrace(t, in+"10.96.8.7:53", InSync, "default/zoo-7:dns-tcp", "From outside", "a pod", "and the node",
+		expectTrace(t, in+"10.96.8.7:53/tcp", InSync, "default/zoo-7:dns-tcp", "From outside", "a pod", "and the node",
 			": correct",
 			"Dropped: internalTrafficPolicy: Local, and no endpoint is on this node.", "!WRONG")
 		expectTrace(t, in+"10.96.8.7:53 --protocol udp --from node", InSync, "default/zoo-7:dns,", "53/UDP", "!a pod")
@@ -68,6 +68,16 @@ func TestTraceSaysWhyRightIsRight(t *testing.T) {
 			"lets this client use other nodes' endpoints")
 		expectTrace(t, in+"203.0.113.1:3868 --from 100.64.0.9", InSync,
 			"Dropped: the client is outside loadBalancerSourceRanges")
+	}
+}
+
+func TestTraceFollowsEveryProtocolOfAPort(t *testing.T) {
+	rules := save(t, edit(t, captured(t, "ipv4.iptables"), `(?m)^-A FORWARD .* -j KUBE-PROXY-FIREWALL$`,
+		"-A FORWARD -p udp -j DROP\n$0"))
+	in := "--rules " + rules + " " + captures + "ipv6.iptables" + " --objects " + captures + "objects.json --from pod --to "
+	for _, target := range []string{"10.96.8.31:53", "default/zoo-31:53"} {
+		expectTrace(t, in+target, Mismatch, "53/UDP", "BLOCKED", "-p udp -j DROP"+goesWrong, "53/TCP", ": correct")
+		expectTrace(t, in+target+" --protocol tcp", InSync, "53/TCP", "!UDP")
 	}
 }
 

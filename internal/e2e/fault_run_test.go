@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -179,6 +180,11 @@ func TestFaultsInNode(t *testing.T) {
 				t.Errorf("fail_on=%s gives %d: %s", failOn, code, body)
 			}
 		}
+		var status struct{ Healthy bool }
+		_, body := n.exporter.Get(t, "/status?format=json")
+		if err := json.Unmarshal([]byte(body), &status); err != nil || status.Healthy != (fault.reason+fault.cause == "") {
+			t.Errorf("/status has the wrong value of healthy: %v\n%s", err, body)
+		}
 		if h := n.exporter.Health(t); strings.Contains(h.Body, "default/") {
 			t.Errorf("/healthz names a Service: %s", h.Body)
 		}
@@ -203,11 +209,11 @@ func (fault fault) checkCommand(t *testing.T, n *node, f inet.Family) {
 		}
 		return out
 	}
-	document := check(fault.reason+fault.cause != "", "--output=json", "--health.fail-on=stale,unknown,blocked")
+	document := check(fault.reason+fault.cause != "", "--output=json")
 	fault.checkFindings(t, "check", parseFindings(t, f, document))
 	requireSameFromSnapshot(t, n.Cluster, n.exporter, lab.NodeName, document)
 	if fault.cause != "" {
-		text := check(false)
+		text := check(false, "--health.fail-on=stale,unknown")
 		bare := regexp.MustCompile(`(?m)^` + f.String() + ` is correct[^\n]*$`).FindString(text)
 		if !strings.Contains(text, "block") || bare != "" && !strings.Contains(bare, "block") {
 			t.Errorf("check does not say that %v is blocked:\n%s", f, text)

@@ -137,7 +137,7 @@ func seconds(d time.Duration) float64 { return d.Round(time.Millisecond).Seconds
 // newDocument lists up to limit mismatches for each family.
 func newDocument(r *report.Report, limit int) *document {
 	d := &document{
-		Node: r.Node, Time: r.At.UTC(), Healthy: r.Passes(report.DefaultFailOn()), StaleAfter: seconds(r.StaleAfter),
+		Node: r.Node, Time: r.At.UTC(), Healthy: r.Healthy(), StaleAfter: seconds(r.StaleAfter),
 		Notes: append([]string{}, r.Notes...), Families: map[inet.Family]*family{}, Transitions: []transition{},
 		Changes: changesOf(r),
 	}

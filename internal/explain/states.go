@@ -40,6 +40,12 @@ func Message(r *report.Report, f *report.Family) string {
 		return fmt.Sprintf("kube-proxy has not been seen on this node, and %s appears to do its work", r.Host.Replacement)
 	case verdict.RulesPartlySaved:
 		return r.Saved.Partial[f.IPFamily]
+	case verdict.RulesNotSaved:
+		const give = `give the output of "iptables-save; ip6tables-save", or in nftables mode of "nft list ruleset"`
+		if f.Used {
+			return "Services have this family, but none of the files holds its rules; " + give
+		}
+		return "none of the files holds kube-proxy's rules, so nothing was checked; " + give
 	default:
 		if text, ok := savedMessages()[f.Ground]; ok && r.Saved != nil {
 			return text
@@ -77,7 +83,6 @@ func savedMessages() map[verdict.Ground]string {
 	return map[verdict.Ground]string{
 		verdict.NoneOverdue:        "no mismatch",
 		verdict.NoRulesOrUnused:    "the dump has no rules of kube-proxy's; give --objects to learn whether it should",
-		verdict.RulesNotSaved:      "Services have this family, but none of the files holds its rules",
 		verdict.FilterNotSaved:     "the dump has no filter table, which some frontends depend on: it is truncated or partial",
 		verdict.ObjectsPartlySaved: "the rules serve Services that the objects lack, but the objects look partial",
 	}

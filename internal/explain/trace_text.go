@@ -41,7 +41,7 @@ func WriteTraceText(ctx context.Context, w io.Writer, all *follow.Traces, rules 
 		p.line("And %s; --output=json has them all.", count(len(others)-textLimit, "more frontend", "more frontends"))
 	}
 	if len(others) > 0 {
-		p.line("For the rules of one of these, give its address and port to --to.")
+		p.line("For the rules of one of these, give its address, port and protocol to --to, as they are printed above.")
 	}
 	for _, note := range traceNotes(all) {
 		p.line("Note: %s.", note)

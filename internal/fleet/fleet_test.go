@@ -68,6 +68,7 @@ func TestOrderAndExitCodes(t *testing.T) {
 		row(t, "unknown but passing", true, isHealthy, `"state":"unknown"`),
 		row(t, "blocked", true, isBlocked, isHealthy),
 		row(t, "blocked and failing", false, isBlocked, isHealthy),
+		row(t, "blocked beside unknown", false, isBlocked, `"state":"unknown"`),
 		row(t, "stale a while", false, `"state":"unknown"`, isStale+`,"lag_seconds":70`),
 		row(t, "stale long", false, isHealthy, isStale+`,"lag_seconds":700`),
 		row(t, "stale twice", false, isStale, isStale),
@@ -77,9 +78,9 @@ func TestOrderAndExitCodes(t *testing.T) {
 		got = append(got, fmt.Sprint(n.Name, " ", n.exitCode()))
 	}
 	same(t, []string{"stale twice 1", "stale long 1", "stale a while 1", "blocked 0", "blocked and failing 1",
-		"unknown but passing 2", "silent 2", "unused 0"}, got)
+		"blocked beside unknown 1", "unknown but passing 2", "silent 2", "unused 0"}, got)
 	same(t, ExitWrong, s.ExitCode())
-	same(t, ExitUnknown, (&Status{Nodes: s.Nodes[5:]}).ExitCode())
+	same(t, ExitUnknown, (&Status{Nodes: s.Nodes[6:]}).ExitCode())
 }
 
 func TestCommon(t *testing.T) {

@@ -75,10 +75,11 @@ func (h health) lag() (longest float64) {
 	return longest
 }
 
-// exitCode is what check would give on the node. A block counts only where the exporter's --health.fail-on says so.
+// exitCode is what check would give on the node. A block counts unless the exporter passes in spite of it,
+// as it does when its --health.fail-on leaves blocks out.
 func (h health) exitCode() int {
 	switch {
-	case h.condition() == stale:
+	case h.condition() == stale, h.condition() == blocked && !h.Healthy:
 		return ExitWrong
 	case !h.Families["IPv4"].known(), !h.Families["IPv6"].known():
 		return ExitUnknown

@@ -78,7 +78,7 @@ func Target(n Node, target service.Target, client *service.Client) *Traces {
 			all.Near = append(all.Near, c.Routes(service.Target{Service: target.Service, Addr: target.Addr}.Matches)...)
 		}
 		if len(subjects) == 0 && target.Addr.IsValid() {
-			subjects = append(subjects, n.unlisted(f, target))
+			subjects = n.unlisted(f, target)
 		}
 		for _, s := range subjects {
 			var traces []*Trace
@@ -91,20 +91,16 @@ func Target(n Node, target service.Target, client *service.Client) *Traces {
 	return all
 }
 
-// matching returns a target's frontends. A port without a protocol is TCP's, if TCP has it.
+// matching returns a target's frontends, with the ClusterIPs first.
 func matching(c *compare.Comparison, target service.Target) []compare.Route {
 	routes := c.Routes(target.Matches)
-	isTCP := func(r compare.Route) bool { return r.Frontend.Protocol == inet.TCP }
-	if target.Port != 0 && slices.ContainsFunc(routes, isTCP) {
-		routes = slices.DeleteFunc(routes, func(r compare.Route) bool { return !isTCP(r) })
-	}
 	slices.SortStableFunc(routes, func(a, b compare.Route) int { return cmp.Compare(a.Kind, b.Kind) })
 	return routes
 }
 
-// unlisted returns the subject for an address that the comparison doesn't have. That checks a NodePort on one of the
+// unlisted returns the subjects for an address that the comparison doesn't have. That checks a NodePort on one of the
 // node's addresses, although the rules may serve it on all of them. Anything else is no Service's.
-func (n Node) unlisted(f inet.Family, target service.Target) *Subject {
+func (n Node) unlisted(f inet.Family, target service.Target) (subjects []*Subject) {
 	c := n.Judge.Comparison(f)
 	tracer, site := c.Tracer()
 	toNode := target.Addr.IsLoopback() || n.Report.Host.Of(f).InterfaceOf(target.Addr) != ""
@@ -115,14 +111,17 @@ func (n Node) unlisted(f inet.Family, target service.Target) *Subject {
 			s := n.subject(f, route)
 			s.Frontend.Addr, s.toNode = target.Addr, true
 			if tracer.Follow(trace.Connection{To: s.Frontend, From: service.FromNode, ToNode: true}).Outcome.Dispatched {
-				return s
+				subjects = append(subjects, s)
 			}
 		}
+	}
+	if len(subjects) > 0 {
+		return subjects
 	}
 	fe := service.Frontend{Addr: target.Addr, Port: target.Port, Protocol: cmp.Or(target.Protocol, inet.TCP)}
 	s := n.subject(f, compare.Route{Frontend: fe})
 	s.toNode = toNode
-	return s
+	return []*Subject{s}
 }
 
 func (n Node) subject(f inet.Family, route compare.Route) *Subject {

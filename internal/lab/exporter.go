@@ -158,7 +158,7 @@ func (e *Exporter) Health(t TB) Health {
 	}
 	want := http.StatusOK
 	for _, f := range inet.Families() {
-		if state := h.Family(f).State; state != Healthy && state != Unused {
+		if got := h.Family(f); got.State != Healthy && got.State != Unused || len(got.Blocked) > 0 {
 			want = http.StatusServiceUnavailable
 		}
 	}

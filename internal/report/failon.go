@@ -10,8 +10,8 @@ import (
 // FailOn is the findings that count as a failure.
 type FailOn struct{ Stale, Unknown, Blocked bool }
 
-// DefaultFailOn fails for whatever is, or may be, wrong with kube-proxy's own rules.
-func DefaultFailOn() FailOn { return FailOn{Stale: true, Unknown: true} }
+// DefaultFailOn fails for whatever stops, or may stop, a Service's connections.
+func DefaultFailOn() FailOn { return FailOn{Stale: true, Unknown: true, Blocked: true} }
 
 // ParseFailOn reads a list with commas. An empty one is refused, since it would never fail.
 func ParseFailOn(list string) (on FailOn, _ error) {

@@ -36,6 +36,8 @@ type Report struct {
 	Saved *snapshot.Saved
 	// Notes qualify the whole report.
 	Notes []string
+	// BlocksPass is set where --health.fail-on leaves blocks out.
+	BlocksPass bool
 }
 
 // Family is the report on one family.
@@ -51,7 +53,7 @@ type Family struct {
 	// ForwardingOff names the setting that keeps it from forwarding, if one does.
 	Unroutable    bool
 	ForwardingOff string
-	// Omitted is set for a family that saved files say nothing about.
+	// Omitted is set for a family that saved files say nothing about, while they have the other's rules.
 	Omitted bool
 	// Routes is filled only on request.
 	Routes []compare.Route
@@ -91,7 +93,9 @@ func New(s *snapshot.Snapshot, result verdict.Result) *Report {
 			f.Sources = sourcesOf(s, family)
 			continue
 		}
-		if f.Omitted = f.Ground == verdict.RulesNotSaved && !s.API.Given; !s.Saved.Given[family] || s.Saved.Partial[family] != "" {
+		// Files may be about one family. Those that have neither's rules were the wrong files.
+		f.Omitted = f.Ground == verdict.RulesNotSaved && !s.API.Given && s.Saved.Given[family.Other()]
+		if !s.Saved.Given[family] || s.Saved.Partial[family] != "" {
 			f.Mismatches, f.Overdue, f.Fault, f.Blockage = nil, nil, nil, compare.Blockage{}
 		} else {
 			f.Mismatches = f.Wrong
@@ -140,6 +144,11 @@ func (r *Report) AddConntrack(reading conntrack.Reading) {
 // Passes reports whether no family fails.
 func (r *Report) Passes(on FailOn) bool {
 	return !slices.ContainsFunc(r.Families[:], func(f Family) bool { return !f.Omitted && f.Fails(on) })
+}
+
+// Healthy reports whether no family is stale, unknown or, unless blocks pass, blocked.
+func (r *Report) Healthy() bool {
+	return r.Passes(FailOn{Stale: true, Unknown: true, Blocked: !r.BlocksPass})
 }
 
 // Causes returns the causes of the family's blocks, in a fixed order. It is never nil.

@@ -13,7 +13,7 @@ func decideSaved(f facts, mismatches []*compare.Mismatch) Verdict {
 	switch {
 	case f.Saved.Partial[f.family] != "":
 		return because(RulesPartlySaved)
-	case !f.Saved.Given[f.family] && (f.Used || f.view() == compare.NoAPI):
+	case !f.Saved.Given[f.family] && (f.Used || f.view() == compare.NoAPI || !f.Saved.Given[f.family.Other()]):
 		return because(RulesNotSaved)
 	case !f.Saved.Given[f.family]:
 		return because(NoServices)
