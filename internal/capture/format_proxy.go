@@ -20,6 +20,8 @@ type savedProxy struct {
 	Settings *proxySettings `json:"settings,omitempty"`
 	IPv4     *syncLoop      `json:"ipv4,omitempty"`
 	IPv6     *syncLoop      `json:"ipv6,omitempty"`
+	// Failures counts failed syncs where kube-proxy names no family.
+	Failures float64 `json:"failures,omitempty"`
 }
 
 type proxySettings struct {
@@ -46,7 +48,7 @@ type syncLoop struct {
 func saveProxy(r kubeproxy.Reading) savedProxy {
 	p := savedProxy{
 		outcome: outcomeOf(r.Status), Minor: r.Proxy.Version.Minor, Patch: r.Proxy.Version.Patch,
-		Mode: r.Proxy.Mode, Healthy: r.Healthy,
+		Mode: r.Proxy.Mode, Healthy: r.Healthy, Failures: r.MergedFailures(),
 		IPv4: (*syncLoop)(r.Families[inet.IPv4]), IPv6: (*syncLoop)(r.Families[inet.IPv6]),
 	}
 	if c := r.Proxy.Config; c != nil {
@@ -65,6 +67,9 @@ func (p savedProxy) reading(at time.Time) kubeproxy.Reading {
 		Status: p.status(at), Healthy: p.Healthy,
 		Proxy:    service.Proxy{Version: service.Version{Minor: p.Minor, Patch: p.Patch}, Mode: p.Mode},
 		Families: inet.PerFamily[*kubeproxy.Signals]{(*kubeproxy.Signals)(p.IPv4), (*kubeproxy.Signals)(p.IPv6)},
+	}
+	if p.Failures > 0 {
+		r.Failures = []kubeproxy.SyncFailures{{Family: kubeproxy.UnknownFamily, Kind: kubeproxy.KindAny, Value: p.Failures}}
 	}
 	if c := p.Settings; c != nil {
 		r.Proxy.Config = &service.ProxyConfig{

@@ -98,6 +98,12 @@ func TestCapturesAreHealthyHoweverSaved(t *testing.T) {
 	}
 }
 
+// From 1.36 an endpoint's chain has no rule for hairpins, and kube-proxy writes every chain anew when it starts.
+func TestIntactAffinityChainsAreNotCalledDamaged(t *testing.T) {
+	text := edit(t, captured(t, "nftables.nft"), `\t\tip saddr @affinity-\S+/zoo-5/.*\n`, "")
+	expect(t, "1.36", text, true, Mismatch, `zoo-5 .*\[affinity\]`, `should fix this.*\n +kubectl .* delete pod .*\n$`)
+}
+
 // 1.37 writes a plain DNAT where 1.36 has a map of one.
 func TestPlainDNATLayout(t *testing.T) {
 	text := edit(t, captured(t, "nftables.nft"), `dnat ip to numgen random mod 1 map \{ 0 : (\S+) \. (\d+) \}`, "dnat to $1:$2")

@@ -93,10 +93,10 @@ func TestADumpWithNothingToCheck(t *testing.T) {
 		"*%s\n:OUTPUT ACCEPT [0:0]\n:KUBE-KUBELET-CANARY - [0:0]\nCOMMIT\n"
 	filter := fmt.Sprintf(table, "iptables", "filter")
 	for name, dump := range map[string]string{
-		"filter":           filter,
-		"both families":    filter + fmt.Sprintf(table, "ip6tables", "filter"),
-		"mangle":           fmt.Sprintf(table, "iptables", "mangle"),
-		"nat":              filter + fmt.Sprintf(table, "iptables", "nat"),
+		"filter":            filter,
+		"both families":     filter + fmt.Sprintf(table, "ip6tables", "filter"),
+		"mangle":            fmt.Sprintf(table, "iptables", "mangle"),
+		"nat":               filter + fmt.Sprintf(table, "iptables", "nat"),
 		"another nft table": filter + "table inet other {\n\tchain in {\n\t\ttype filter hook input priority 0;\n\t}\n}\n",
 	} {
 		rules, file := []string{"--rules", save(t, dump)}, filepath.Join(t.TempDir(), "snapshot")

@@ -200,7 +200,7 @@ func (c *Comparison) changeOf(effect Effect, n int, rules []ruleset.RuleRef, com
 	}
 	if writes, commit, ok := c.oneWriter(commits, concerns, effect, p); ok {
 		change.Edit, change.How = Edit{Time: commit.Time, Process: commit.Process, PID: commit.PID}, writes[0].Kind
-		change.Backend = dataplane.ToolOf(writes[0].Table)
+		change.Backend = dataplane.ToolAmong(slices.Concat(c.kernel.tables, p.last.tables), writes[0].Table)
 		for _, w := range writes {
 			if change.addChain(w.Name); w.Kind != change.How && slices.Contains(change.Chains, w.Name) {
 				change.How = ruleset.Changed

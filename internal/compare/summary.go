@@ -66,6 +66,9 @@ type Ruleset struct {
 // Table returns any program's table as it was compared, or nil.
 func (r *Ruleset) Table(id ruleset.TableID) *ruleset.Table { return findTable(r.all, id) }
 
+// Tool returns the backend whose tool shows any program's table.
+func (r *Ruleset) Tool(id ruleset.TableID) dataplane.Backend { return dataplane.ToolAmong(r.all, id) }
+
 func findTable(tables []*ruleset.Table, id ruleset.TableID) *ruleset.Table {
 	if i := slices.IndexFunc(tables, func(t *ruleset.Table) bool { return t.ID == id }); i >= 0 {
 		return tables[i]

@@ -40,7 +40,26 @@ func ParseNFTChain(name string) (c NFTChain, ok bool) {
 	return c, true
 }
 
-// ToolOf returns the backend whose tool shows a table, whichever program owns that.
+// BuiltInChains returns the names of iptables' base chains.
+func BuiltInChains() []string {
+	return []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
+}
+
+// ToolAmong is [ToolOf] where the tables are at hand. A native table may have the name of one of iptables',
+// and is told apart by the names of its base chains.
+func ToolAmong(tables []*ruleset.Table, id ruleset.TableID) Backend {
+	tool := ToolOf(id)
+	i := slices.IndexFunc(tables, func(t *ruleset.Table) bool { return t.ID == id })
+	if tool != BackendIPTNFT || i < 0 {
+		return tool
+	}
+	if slices.ContainsFunc(BuiltInChains(), func(name string) bool { return tables[i].Chains.Get(name) != nil }) {
+		return tool
+	}
+	return BackendNFTables
+}
+
+// ToolOf returns the backend whose tool shows a table of some name, whichever program owns that.
 func ToolOf(id ruleset.TableID) Backend {
 	switch {
 	case id.Engine == ruleset.IPVS:
@@ -61,3 +80,11 @@ func SortingChains(id ruleset.TableID) []string {
 	}
 	return []string{"KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES", "KUBE-PROXY-FIREWALL"}
 }
+
+// IsNFTBaseChain reports whether a name is of the form that nftables mode gives its base chains.
+func IsNFTBaseChain(name string) bool {
+	return strings.HasPrefix(name, "filter-") || strings.HasPrefix(name, "nat-")
+}
+
+// HasHairpinSet reports whether nftables mode's table has the layout of 1.36 or later.
+func HasHairpinSet(table *ruleset.Table) bool { return table.Sets.Get("hairpin-connections") != nil }

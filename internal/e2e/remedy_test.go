@@ -16,11 +16,18 @@ import (
 // restartCommand is how a remedy restarts kube-proxy. The lab has no pods, so it restarts the process.
 const restartCommand = "kubectl -n kube-system delete pod -l k8s-app=kube-proxy --field-selector spec.nodeName=" + lab.NodeName
 
+// logCommand starts the one that shows kube-proxy's log.
+const logCommand = "kubectl -n kube-system logs "
+
 // nftablesFaults are those that only nftables mode can have.
 func nftablesFaults() []fault {
 	podsFail := []symptom{{fromPod, "web", toClusterIP, failed}}
 	return []fault{{
 		name: "table dormant", damage: inNAT("add table TABLE { flags dormant; }", ""), symptoms: podsFail, reason: "unhooked",
+	}, {
+		name:     "policy of drop",
+		damage:   inNAT("add chain TABLE filter-forward { policy drop; }", ""),
+		symptoms: podsFail, reason: "forward",
 	}, {
 		name: "table deleted", damage: inNAT("delete table TABLE", ""), symptoms: podsFail, reason: "missing_service",
 	}, {
@@ -37,9 +44,9 @@ func nftablesFaults() []fault {
 // remedyRuns returns the faults to try with each kube-proxy. A long run has every one with every version that can run.
 func remedyRuns() map[[3]string][]fault {
 	quick := map[lab.Backend][]string{
-		lab.NFTables:       {"table flushed", "table dormant", "wrong pod", "chain emptied", "second base chain"},
-		lab.IPTablesNFT:    {"table flushed", "taken by another program", "REJECT ahead of the accepts"},
-		lab.IPTablesLegacy: {"masquerading flushed", "Docker's policy", "default route lost"},
+		lab.NFTables:       {"table flushed", "table dormant", "wrong pod", "chain emptied", "policy of drop"},
+		lab.IPTablesNFT:    {"table flushed", "taken by another program", "forwarding off", "bridge netfilter off"},
+		lab.IPTablesLegacy: {"masquerading flushed", "Docker's policy", "forwarding off", "default route lost"},
 	}
 	versions := lab.ProxyVersions()[1:] // the oldest is not supported
 	runs := map[[3]string][]fault{}
@@ -125,10 +132,24 @@ func (n *node) carryOut(t *testing.T, commands []string) {
 	for _, command := range commands {
 		if command == restartCommand {
 			n.restartProxy(t)
-		} else {
+		} else if !strings.HasPrefix(command, logCommand) {
 			n.Run(t, "sh", "-c", command)
 		}
 	}
+}
+
+// paste runs the commands that are for the node. They may fail, as when they are late.
+func (n *node) paste(commands []string) {
+	for _, command := range commands {
+		if !strings.HasPrefix(command, "kubectl ") {
+			_, _ = n.Try("", "sh", "-c", command)
+		}
+	}
+}
+
+// needsAPerson reports whether no command for a fault is sure to be harmless.
+func (fault fault) needsAPerson(f inet.Family) bool {
+	return fault.cause == "firewall" || fault.cause == "no_route" || fault.cause == "forwarding_off" && f == inet.IPv6
 }
 
 // recovered passes when nothing is stale or blocked, and no advice is given.
@@ -178,9 +199,26 @@ func followAdvice(t *testing.T, calls *traffic, fault fault) {
 			return nil
 		})
 	}
+	if fault.needsAPerson(f) {
+		if len(a.Remedy) > 0 || !strings.Contains(strings.ToLower(a.Advice), "decide") {
+			t.Errorf("want no command, and what to decide, got %+v", a)
+		}
+		return
+	}
 	n.carryOut(t, a.Remedy)
 	group{n}.await(t, recovered(t, f))
 	fault.checkSymptoms(t, calls, false)
+
+	// Pasted again, the commands break nothing, not even until the restart that follows them.
+	working := calls.survey(t, calls.flows)
+	n.paste(a.Remedy)
+	if changes := calls.changes(t, working, 1); len(changes) > 0 {
+		t.Errorf("after a second run:\n%s", strings.Join(changes, "\n"))
+	}
+	if len(a.Remedy) > 1 && slices.Contains(a.Remedy, restartCommand) {
+		n.restartProxy(t)
+	}
+	group{n}.await(t, recovered(t, f))
 }
 
 // TestRemediesForKubeProxy has the faults that are in kube-proxy or its leftovers, and not in one rule.

@@ -5,16 +5,19 @@ import (
 	"slices"
 	"strings"
 
+	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/remedy"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/shell"
 )
 
 // advice says whether restarting kube-proxy would mend a family, and what else would. It is empty if nothing is wrong.
-func advice(r *report.Report, plan remedy.Plan) string {
+func advice(r *report.Report, f *report.Family, plan remedy.Plan) string {
 	var reasons []string
 	for _, p := range plan.Problems {
-		if reason := whyNoRestart(r, p); reason != "" && !slices.Contains(reasons, reason) {
+		if reason := whyNoRestart(r, f, p); reason != "" && !slices.Contains(reasons, reason) {
 			reasons = append(reasons, reason)
 		}
 	}
@@ -37,43 +40,76 @@ func advice(r *report.Report, plan remedy.Plan) string {
 	return fmt.Sprintf("Restarting kube-proxy %s: %s.", outlook, strings.Join(reasons, ". Also, "))
 }
 
-func whyNoRestart(r *report.Report, p remedy.Problem) string {
+func whyNoRestart(r *report.Report, f *report.Family, p remedy.Problem) string {
 	switch p.Kind {
 	case remedy.KeptChains:
-		return "from 1.33 it leaves existing endpoint chains as they are, and some are damaged. Remove those first, and then restart it"
-	case remedy.BrokenTable:
-		return "its table is dormant or has a policy of drop, which it doesn't reset. Delete the table first, and then restart it"
+		return "from 1.33 to 1.35 it leaves existing endpoint chains as they are, and some are damaged. " +
+			"Rename those first, so that it writes new ones, and then restart it"
+	case remedy.DormantTable:
+		return "its table is dormant, which it doesn't reset. Wake the table first"
+	case remedy.AddedChain:
+		return "someone has added a chain with a policy of drop to its table. Decide whether that should stay"
 	case remedy.Leftover:
+		if p.Mismatch.Leftover == dataplane.BackendIPVS {
+			return "IPVS mode has left virtual servers behind, and keepalived's or kube-vip's may be among them. " +
+				"Decide which are kube-proxy's, and delete those and the interface " + dataplane.IPVSDevice +
+				"; or drain and reboot the node"
+		}
 		return fmt.Sprintf("it is not the one keeping the %s rules. Remove those leftovers", backendName(r, p.Mismatch.Leftover))
+	case remedy.TwoRulesets:
+		return fmt.Sprintf("both %s and %s hold its rules, and nothing shows for certain which it keeps up. "+
+			"Find out which changes when a Service does before you remove the other; or drain and reboot the node",
+			backendName(r, f.Judged), backendName(r, p.Mismatch.Leftover))
 	case remedy.ForeignRule:
-		return "another program's rule comes first. Remove it or, if it is deliberate, pass --health.ignore-service"
+		if p.HasCommand {
+			return "another program's rule comes first. Remove it or, if it is deliberate, pass --health.ignore-service"
+		}
+		return "another program's rule comes first, and other traffic may depend on it. Decide whether to narrow it " +
+			"or remove it, in the program that wrote it. If it is deliberate, pass --health.ignore-service"
 	case remedy.WrongNodeName:
 		return fmt.Sprintf("it takes this node to be %q. Correct its --hostname-override", r.KubeProxy.Proxy.Config.NodeName)
 	case remedy.FailingWrites:
+		if p.Restart == remedy.CantTell {
+			return "some of its writes have failed, and before 1.33 it doesn't say when or in which family. " +
+				"Its log shows whether they still do"
+		}
 		return "it is trying, and its writes fail. Its log has the error"
 	case remedy.PortTaken:
 		return "another program listens on a healthCheckNodePort. Stop that program"
 	case remedy.Blocked:
-		return unblockText(p.Block.Cause)
+		return unblockText(f.IPFamily, p)
 	case remedy.Rewrite:
 	}
 	return ""
 }
 
-func unblockText(cause service.Cause) string {
-	switch cause {
-	case service.CauseFirewall:
-		return "the node's firewall stops the traffic. Let it pass, and make that last in the program that wrote the rule"
-	case service.CauseNoRoute:
-		return "a route is missing, or is a blackhole. The node needs one that covers the Service range, and one to each pod"
-	default:
-		return "a setting of the node stops the traffic. Turn it on, and make that last in the node's configuration"
+func unblockText(family inet.Family, p remedy.Problem) string {
+	switch b := p.Block; {
+	case b.Cause == service.CauseFirewall:
+		return "the node's firewall stops the traffic. Decide which of the blocked connections should pass, and admit " +
+			"only those, behind any network policy, in the program that wrote the rule. Accepting all translated " +
+			"connections would also open ports that are closed on purpose"
+	case b.Cause == service.CauseNoRoute:
+		return "a route is missing, or is a blackhole that a VPN or the CNI may need. Look at `ip route show table all` " +
+			"and `ip rule`, and decide which route to add or remove. The node needs one that covers the Service range, " +
+			"and one to each pod"
+	case b.Cause == service.CauseBridgeNetfilterOff:
+		return "bridged traffic skips netfilter. Turn that on, which holds for every bridge of the node, and make the " +
+			"setting and the module br_netfilter last in the node's configuration"
+	case family == inet.IPv6:
+		return "forwarding is off, and turning it on takes the default route from an interface with accept_ra=1. " +
+			"Decide which interfaces need router advertisements and give those accept_ra=2. Then set " + b.Setting +
+			" to 1, and make both last in the node's configuration"
+	case !p.HasCommand:
+		return "forwarding is on for only some interfaces, and " + b.Setting + " would turn it on for all. " +
+			"Decide which need it, and set net.ipv4.conf.INTERFACE.forwarding to 1 for those"
 	}
+	return "forwarding is off. Turn it on, and make that last in the node's configuration"
 }
 
-// Remedy joins the families' advice and commands. A restart, which they may share, comes last.
+// Remedy joins the families' advice and commands.
 func (d *document) Remedy() (advice, commands []string) {
-	var onNode, withKubectl []string
+	var remedies [][]string
 	for _, f := range d.WorstFirst {
 		switch {
 		case f.Advice == "" || slices.Contains(advice, f.Advice):
@@ -82,21 +118,7 @@ func (d *document) Remedy() (advice, commands []string) {
 		default:
 			advice = []string{d.WorstFirst[0].Name + ": " + advice[0], f.Name + ": " + f.Advice}
 		}
-		for _, command := range f.Remedy {
-			switch {
-			case slices.Contains(onNode, command) || slices.Contains(withKubectl, command):
-			case strings.HasPrefix(command, "kubectl "):
-				withKubectl = append(withKubectl, command)
-			default:
-				onNode = append(onNode, command)
-			}
-		}
+		remedies = append(remedies, f.Remedy)
 	}
-	if len(onNode) > 0 {
-		onNode = slices.Insert(onNode, 0, "# As root on the node:")
-	}
-	if len(onNode) > 0 && len(withKubectl) > 0 {
-		onNode = append(onNode, "# Then, with kubectl:")
-	}
-	return advice, slices.Concat(onNode, withKubectl)
+	return advice, shell.Script(remedies...)
 }

@@ -41,7 +41,7 @@ func blocksOf(r *report.Report, f *report.Family) []block {
 			out.Since = b.Since.UTC()
 		}
 		if ref := b.Rule; !ref.IsZero() {
-			out.Rule = blockingRule{Backend: backendName(r, dataplane.ToolOf(ref.Table)), Table: ref.Table.Name, Chain: ref.Chain, Text: r.RuleText[ref]}
+			out.Rule = blockingRule{Backend: toolName(r, ref.Table), Table: ref.Table.Name, Chain: ref.Chain, Text: r.RuleText[ref]}
 		} else if b.Cause == service.CauseNoRoute {
 			out.Rule.Text = missingRoute(b)
 		}
@@ -68,7 +68,7 @@ func ruleName(r *report.Report, ref ruleset.RuleRef) string {
 	if ref.Position == 0 {
 		name = "policy"
 	}
-	name += fmt.Sprintf(" in chain %s of %s table %s", ref.Chain, backendName(r, dataplane.ToolOf(ref.Table)), ref.Table.Name)
+	name += fmt.Sprintf(" in chain %s of %s table %s", ref.Chain, toolName(r, ref.Table), ref.Table.Name)
 	if text := r.RuleText[ref]; text != "" {
 		name += " (" + text + ")"
 	}

@@ -176,7 +176,7 @@ func newFamily(r *report.Report, f *report.Family, limit int) *family {
 	plan := remedy.For(r, f)
 	out := &family{
 		Health: HealthOf(r, f), Name: f.IPFamily.String(), Since: f.Since.UTC(), Summary: headline(r, f), Detail: Detail(r, f),
-		Advice: advice(r, plan), RestartHelps: plan.RestartHelps(), Remedy: append([]string{}, plan.Commands...),
+		Advice: advice(r, f, plan), RestartHelps: plan.RestartHelps(), Remedy: append([]string{}, plan.Commands...),
 		PortsExpected: f.PortsExpected, PortsProgrammed: f.PortsProgrammed,
 		EndpointsExpected: f.EndpointsExpected, EndpointsProgrammed: f.EndpointsProgrammed,
 		Warnings: []warning{}, Sources: []sourceItem{}, Mismatches: []mismatch{}, Blocks: blocksOf(r, f),

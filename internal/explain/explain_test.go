@@ -14,6 +14,7 @@ import (
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/kubeproxy"
 	"proxyhealth_exporter/internal/network"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/ruleset"
@@ -76,10 +77,12 @@ func TestTheFirstScreenAnswersThePage(t *testing.T) {
 func TestWhenARestartWillNotHelp(t *testing.T) {
 	for want, edit := range map[string]func(*report.Report, *compare.Mismatch){
 		"will not fix this: another program's rule": func(_ *report.Report, m *compare.Mismatch) { m.Culprit.Chain = "X" },
-		"will not fix this: it is not the one": func(_ *report.Report, m *compare.Mismatch) {
+		"will not fix this: both iptables-legacy and iptables-nft": func(_ *report.Report, m *compare.Mismatch) {
 			m.Reason, m.Leftover = service.Shadowed, dataplane.BackendIPTNFT
 		},
-		"its writes fail": func(r *report.Report, _ *compare.Mismatch) { r.Families[inet.IPv6].SyncsFailing = true },
+		"its writes fail": func(r *report.Report, _ *compare.Mismatch) {
+			r.KubeProxy.Families[inet.IPv6] = &kubeproxy.Signals{LastQueued: r.At, Failures: 1}
+		},
 		"--hostname-override": func(r *report.Report, _ *compare.Mismatch) {
 			r.KubeProxy.Proxy.Config = &service.ProxyConfig{NodeName: "other"}
 		},

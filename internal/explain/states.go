@@ -9,6 +9,7 @@ import (
 
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/trace"
@@ -176,6 +177,11 @@ func backendName(r *report.Report, b dataplane.Backend) dataplane.Backend {
 		return "iptables"
 	}
 	return cmp.Or(b, dataplane.BackendNone)
+}
+
+// toolName is [backendName] for the backend whose tool shows a table.
+func toolName(r *report.Report, id ruleset.TableID) dataplane.Backend {
+	return backendName(r, r.Families[id.Family].Tool(id))
 }
 
 // KubeProxyVersion returns kube-proxy's version, such as "1.34.3", or "" if it is unknown.

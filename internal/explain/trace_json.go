@@ -6,7 +6,6 @@ import (
 	"io"
 	"net/netip"
 
-	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/follow"
 	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
@@ -92,7 +91,7 @@ func (w *traceWords) item(t *follow.Trace) traceItem {
 	}
 	for _, s := range t.Steps {
 		item.Steps = append(item.Steps, stepItem{
-			Backend: string(backendName(w.Report, dataplane.ToolOf(s.Rule.Table))), Table: s.Rule.Table.Name,
+			Backend: string(toolName(w.Report, s.Rule.Table)), Table: s.Rule.Table.Name,
 			Chain: s.Rule.Chain, Hook: s.Hook.String(),
 			Rule: w.rule(s), Element: element(s), Action: stepAction(s), Position: s.Rule.Position,
 			Handle: s.Rule.Handle,

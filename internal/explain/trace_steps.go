@@ -132,14 +132,8 @@ func assumption(s trace.Step) string {
 
 // listCommand returns the command that lists a rule's table.
 func (w *traceWords) listCommand(ref ruleset.RuleRef) string {
-	program, family := "iptables", "ip"
-	if ref.Table.Family == inet.IPv6 {
-		program, family = "ip6tables", "ip6"
-	}
-	if ref.Table.Dual {
-		family = "inet"
-	}
-	switch backendName(w.Report, dataplane.ToolOf(ref.Table)) {
+	program := inet.PerFamily[string]{"iptables", "ip6tables"}[ref.Table.Family]
+	switch toolName(w.Report, ref.Table) {
 	case dataplane.BackendIPVS:
 		return "ipvsadm --save -n"
 	case dataplane.BackendLegacy:
@@ -147,7 +141,10 @@ func (w *traceWords) listCommand(ref ruleset.RuleRef) string {
 	case dataplane.BackendIPTNFT:
 		return program + "-nft-save -t " + ref.Table.Name
 	case dataplane.BackendNFTables:
-		return "nft list table " + family + " " + ref.Table.Name
+		if !ruletext.IsNFTName(ref.Table.Name) {
+			return "nft list ruleset " + ruletext.NFTFamily(ref.Table)
+		}
+		return "nft list table " + ruletext.NFTTable(ref.Table)
 	default: // a dump that doesn't say which iptables made it
 		return program + "-save -t " + ref.Table.Name
 	}

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -10,6 +11,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"proxyhealth_exporter/internal/shell"
 )
 
 const (
@@ -101,12 +104,12 @@ func (p *printer) line(format string, args ...any) {
 func (x *Explanation) WriteText(w io.Writer) error {
 	var p printer
 	v4, v6 := x.page.Families["IPv4"], x.page.Families["IPv6"]
-	families := []pageFamily{v4, v6}
+	names := familyNames()
 	if v6.condition() > v4.condition() {
-		slices.Reverse(families)
+		slices.Reverse(names[:])
 	}
-	for _, f := range families {
-		p.family(x.page.Node, f)
+	for _, name := range names {
+		p.family(x.page.Node, x.page.Families[name])
 	}
 	switch k := x.page.Proxy; {
 	case k == nil:
@@ -116,16 +119,17 @@ func (x *Explanation) WriteText(w io.Writer) error {
 		name := strings.Join(strings.Fields("kube-proxy "+k.Version), " ")
 		p.line("%s reports %s.", name, map[bool]string{true: "healthy", false: "unhealthy"}[*k.Healthy])
 	}
-	for _, advice := range slices.Compact([]string{families[0].Advice, families[1].Advice}) {
-		if advice != "" {
-			p.line("%s", advice)
+	differ := v4.Advice != "" && v6.Advice != "" && v4.Advice != v6.Advice
+	switch advice := cmp.Or(v4.Advice, v6.Advice); {
+	case differ:
+		for _, name := range names {
+			p.line("%s: %s", name, x.page.Families[name].Advice)
 		}
+	case advice != "":
+		p.line("%s", advice)
 	}
-	commands := slices.Concat(families[0].Remedy, families[1].Remedy)
-	for i, command := range commands {
-		if !slices.Contains(commands[i+1:], command) { // a restart that both call for comes after the repairs of both
-			p.line("    %s", command)
-		}
+	for _, line := range shell.Script(x.page.Families[names[0]].Remedy, x.page.Families[names[1]].Remedy) {
+		p.line("    %s", line)
 	}
 	for _, note := range x.page.Notes {
 		p.line("Note: %s.", note)

@@ -115,7 +115,7 @@ func TestExplanationText(t *testing.T) {
 		"changes":[{"time":"2026-01-02T03:02:11Z","ip_family":"IPv6","description":"emptied by nft"}],
 		"families":{
 		"IPv4":{"state":"healthy","backend":"nftables","summary":"IPv4 is blocked","mismatches":[{"description":"young"}],
-			"remedy":["sysctl -w a=1","kubectl delete pod p"],"blocks":[{"cause":"firewall","description":"a policy drops"}]},
+			"advice":"Turn it on.","remedy":["sysctl -w a=1","kubectl logs p"],"blocks":[{"cause":"firewall","description":"a policy drops"}]},
 		"IPv6":{"state":"stale","backend":"nftables","summary":"IPv6 is stale","message":"12 frontends are wrong",
 			"advice":"Restart it.","remedy":["kubectl delete pod p"],"mismatches":[` + mismatches + `]}}}`)})
 	must(t, err)
@@ -127,8 +127,12 @@ func TestExplanationText(t *testing.T) {
 n1: IPv4 is blocked [healthy, nftables]
   Blocked: a policy drops [firewall]
 kube-proxy 1.34.3 reports healthy.
-Restart it.
+IPv6: Restart it.
+IPv4: Turn it on.
+    # As root on the node:
     sysctl -w a=1
+    # Then, with kubectl:
+    kubectl logs p
     kubectl delete pod p
 Note: a note.
 

@@ -46,6 +46,18 @@ func nextToken(s string) (t token, rest string, err error) {
 	return token{}, "", errOpenQuote
 }
 
+// Words splits a rule's line into the arguments that iptables would be given.
+func Words(line string) (words []string, _ error) {
+	for line = skipBlanks(line); line != ""; line = skipBlanks(line) {
+		t, rest, err := nextToken(line)
+		if err != nil {
+			return nil, err
+		}
+		words, line = append(words, t.text), rest
+	}
+	return words, nil
+}
+
 func unescape(s string) string {
 	if !strings.Contains(s, `\`) {
 		return s

@@ -34,6 +34,46 @@ type Signals struct {
 	Failures float64
 }
 
+// Writes is whether kube-proxy can write a family's rules.
+type Writes uint8
+
+// The answers.
+const (
+	// WritesWork is also the answer while kube-proxy can't be reached.
+	WritesWork Writes = iota
+	WritesMayFail
+	WritesFail
+)
+
+// Writes tells from this one reading whether a family's last sync failed, so that every reader of it agrees.
+func (r Reading) Writes(f inet.Family) Writes {
+	if s := r.Families[f]; s != nil {
+		// Only a sync that succeeds moves LastSynced.
+		if s.Failures > 0 && s.LastQueued.After(s.LastSynced) {
+			return WritesFail
+		}
+		return WritesWork
+	}
+	// Before 1.33 both families share the timestamps and the counter, which may have risen long ago.
+	switch {
+	case r.MergedFailures() == 0:
+		return WritesWork
+	case r.Healthy != nil && !*r.Healthy:
+		return WritesFail
+	}
+	return WritesMayFail
+}
+
+// MergedFailures counts the failed syncs for which kube-proxy names no family.
+func (r Reading) MergedFailures() (n float64) {
+	for _, c := range r.Failures {
+		if c.Family == UnknownFamily && c.Kind != KindCleanup {
+			n += c.Value
+		}
+	}
+	return n
+}
+
 // Kind is a value of the kind label. One metric's kinds never overlap.
 type Kind string
 

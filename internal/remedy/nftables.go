@@ -9,73 +9,90 @@ import (
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/ruletext"
 )
 
-// maxChains is how many chains are removed one by one. Beyond it the command would be too long to copy.
-const maxChains = 12
+// Damage that outlasts a restart in nftables mode is mended without deleting the table or a chain. Run late or twice,
+// a deletion would cut off Services that work, until kube-proxy's first sync ends.
 
-// mendNFTables handles damage that outlasts a restart in nftables mode, and reports whether it found any.
-//
-// From 1.33 kube-proxy leaves an endpoint's chain alone if it exists. Such a chain must be removed
-// first. Removing the whole table does that too, but cuts off every Service until the first sync
-// ends, so it is kept for when most of them are cut off already.
-func (p *planner) mendNFTables(wrong []*compare.Mismatch) bool {
-	table := p.f.Table(p.f.Judged.Tables(p.f.IPFamily)[0])
+// ownTable returns kube-proxy's table in nftables mode, or nil.
+func (p *planner) ownTable() *ruleset.Table {
+	if p.f.Judged != dataplane.BackendNFTables {
+		return nil
+	}
+	return p.f.Table(p.f.Judged.Tables(p.f.IPFamily)[0])
+}
+
+// mendTable handles what kube-proxy never sets, and so never resets. It reports whether there is any.
+func (p *planner) mendTable() (broken bool) {
+	table := p.ownTable()
 	if table == nil {
 		return false
 	}
-	deleteTable := "nft delete table " + nftTable(table.ID)
-	if answer, broken := brokenTable(table); broken {
-		p.add(Problem{Kind: BrokenTable, Restart: answer}, deleteTable)
-		return true
+	if table.Dormant {
+		// Adding a table that exists gives it the flags that are named, which are none.
+		p.add(Problem{Kind: DormantTable, Restart: No}, "nft add table "+ruletext.NFTTable(table.ID))
 	}
-	minor := p.r.KubeProxy.Proxy.Version.Minor
-	if minor != 0 && minor < 33 {
-		return false
+	for _, chain := range table.Chains.All() {
+		// A restart resets the policy of kube-proxy's own base chains.
+		if chain.Base != nil && chain.Base.Drops && !dataplane.IsNFTBaseChain(chain.Name) {
+			p.add(Problem{Kind: AddedChain, Restart: CantTell})
+			return true
+		}
 	}
-	d := findDamage(table, wrong)
-	if !d.shows {
+	return table.Dormant
+}
+
+// mendKeptChains handles damaged endpoint chains, and reports whether there are any.
+//
+// From 1.33 to 1.35, kube-proxy's first sync leaves an endpoint's chain alone if one of that name exists. So the chain
+// is renamed, which changes no packet's fate. kube-proxy then writes a new one, and removes the old one as it does any
+// that it doesn't need and that has a slash in its name.
+func (p *planner) mendKeptChains(wrong []*compare.Mismatch) bool {
+	table := p.ownTable()
+	if table == nil {
 		return false
 	}
 	answer := No
-	if minor == 0 || minor > 35 { // not known, or not tried
+	switch minor := p.r.KubeProxy.Proxy.Version.Minor; {
+	case minor == 0 && !dataplane.HasHairpinSet(table):
 		answer = CantTell
+	case minor < 33 || minor > 35:
+		return false
 	}
-	command := deleteTable
-	if p.f.Fault == nil && len(d.endpoints)+len(d.referrers) <= maxChains {
-		command = d.removal(table.ID)
+	damaged := damagedChains(table, wrong)
+	if len(damaged) == 0 {
+		return false
 	}
-	p.add(Problem{Kind: KeptChains, Restart: answer}, command)
+	p.add(Problem{Kind: KeptChains, Restart: answer}, renames(table.ID, damaged)...)
 	return true
 }
 
-// brokenTable finds what kube-proxy never sets, and so never resets.
-func brokenTable(table *ruleset.Table) (_ Answer, broken bool) {
-	if table.Dormant {
-		return No, true
+// renames names a few chains, and otherwise has the shell find every endpoint's.
+func renames(id ruleset.TableID, chains []*ruleset.Chain) (commands []string) {
+	table := ruletext.NFTTable(id)
+	if len(chains) > maxOfAKind {
+		// The kernel's time for one transaction grows with the square of its renames.
+		const script = `nft --handle list chains %s | awk '$2 ~ /^endpoint-/ { print "rename chain %s", $2, "old/" $NF ";" }'` +
+			` | xargs -r -L 200 nft`
+		return []string{fmt.Sprintf(script, ruletext.NFTFamily(id), table)}
 	}
-	for _, chain := range table.Chains.All() {
-		if chain.Base != nil && chain.Base.Drops {
-			return CantTell, true
+	for _, c := range chains {
+		if ruletext.IsNFTName(c.Name) {
+			commands = append(commands, fmt.Sprintf("nft rename chain %s %s old/%d", table, c.Name, c.Handles.Chain()))
 		}
 	}
-	return Yes, false
+	return commands
 }
 
-// damage is the endpoint chains of the wrong Services that are not as kube-proxy writes them.
-type damage struct {
-	// referrers are those Services' chains that lead to endpoints. A chain can't be deleted while a rule refers to it.
-	endpoints, referrers []string
-	// shows is set unless they are all just emptied ones, which kube-proxy leaves for a while when an endpoint goes.
-	shows bool
-}
-
-func findDamage(table *ruleset.Table, wrong []*compare.Mismatch) (d damage) {
+// damagedChains returns, by name, the endpoint chains of the wrong Services that are not as kube-proxy writes them.
+func damagedChains(table *ruleset.Table, wrong []*compare.Mismatch) (damaged []*ruleset.Chain) {
 	byService := map[string][]*compare.Mismatch{}
 	for _, m := range wrong {
 		byService[m.Service.String()] = append(byService[m.Service.String()], m)
 	}
-	damaged := map[string]bool{}
+	// An empty chain alone shows nothing, since kube-proxy leaves one for a while when an endpoint goes.
+	shows := false
 	for name, chain := range table.Chains.All() {
 		c, _ := dataplane.ParseNFTChain(name)
 		mismatches := byService[c.Service]
@@ -85,18 +102,15 @@ func findDamage(table *ruleset.Table, wrong []*compare.Mismatch) (d damage) {
 		wanted := slices.ContainsFunc(mismatches, func(m *compare.Mismatch) bool { return slices.Contains(m.Want.Endpoints, c.Endpoint) })
 		lacksAffinity := slices.ContainsFunc(mismatches, func(m *compare.Mismatch) bool { return m.WantAffinity }) && len(chain.Rules) < 3
 		if !intact(chain, c.Endpoint) || lacksAffinity {
-			d.endpoints, damaged[c.Service] = append(d.endpoints, name), true
-			d.shows = d.shows || wanted || len(chain.Rules) > 0
+			damaged = append(damaged, chain)
+			shows = shows || wanted || len(chain.Rules) > 0
 		}
 	}
-	for name, chain := range table.Chains.All() {
-		if c, _ := dataplane.ParseNFTChain(name); damaged[c.Service] && !c.Endpoint.IsValid() && choosesEndpoint(chain) {
-			d.referrers = append(d.referrers, name)
-		}
+	if !shows {
+		return nil
 	}
-	slices.Sort(d.endpoints)
-	slices.Sort(d.referrers)
-	return d
+	slices.SortFunc(damaged, func(a, b *ruleset.Chain) int { return strings.Compare(a.Name, b.Name) })
+	return damaged
 }
 
 // intact reports whether an endpoint's chain marks its hairpin connections, perhaps remembers the client, and translates.
@@ -108,25 +122,4 @@ func intact(chain *ruleset.Chain, endpoint netip.AddrPort) bool {
 	_, jumps := chain.Rules[0].Action.(ruleset.Jump)
 	self := ruleset.NewAddrIn(netip.PrefixFrom(endpoint.Addr(), endpoint.Addr().BitLen()), ruleset.Src, false)
 	return jumps && slices.Contains(chain.Rules[0].Terms, ruleset.Term(self))
-}
-
-func choosesEndpoint(chain *ruleset.Chain) bool {
-	return slices.ContainsFunc(chain.Rules, func(r ruleset.Rule) bool {
-		_, picks := r.Action.(*ruleset.Pick)
-		target, _ := ruleset.Target(r.Action)
-		c, _ := dataplane.ParseNFTChain(target)
-		return picks || c.Endpoint.IsValid()
-	})
-}
-
-// removal is one transaction, so that it happens whole or not at all.
-func (d damage) removal(id ruleset.TableID) string {
-	var script []string
-	for _, name := range d.referrers {
-		script = append(script, fmt.Sprintf("flush chain %s %s", nftTable(id), nftName(name)))
-	}
-	for _, name := range d.endpoints {
-		script = append(script, fmt.Sprintf("delete chain %s %s", nftTable(id), nftName(name)))
-	}
-	return "nft " + quote(strings.Join(script, "; "))
 }

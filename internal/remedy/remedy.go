@@ -1,6 +1,17 @@
 // Package remedy works out what would mend a family, and whether restarting kube-proxy would.
 //
-// It returns shell commands for an operator. Nothing here, or anywhere in the exporter, runs them.
+// It returns shell commands for an operator. Nothing here, or anywhere in the exporter, runs them. They are pasted as
+// root, minutes after the report and sometimes twice, so each command:
+//
+//   - names what it changes by content or by handle, never by position;
+//   - is harmless when it is run late, or again;
+//   - sets no policy, and flushes or clears nothing, that isn't kube-proxy's own;
+//   - opens no more than was reported as blocked, and skips no rule that stands behind the block.
+//
+// Where that can't be promised the problem has no command, and the advice says what a person must decide.
+//
+// A plan uses nothing that only a running exporter knows, such as the history of changes, so /status, check and a
+// snapshot of one node give the same one.
 package remedy
 
 import (
@@ -9,9 +20,11 @@ import (
 
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/kubeproxy"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/shell"
 	"proxyhealth_exporter/internal/verdict"
 )
 
@@ -34,12 +47,16 @@ const (
 	Rewrite Kind = iota
 	// KeptChains is damage to nftables chains that kube-proxy takes to be right because they exist.
 	KeptChains
-	// BrokenTable is damage to the nftables table itself, such as the flag dormant.
-	BrokenTable
+	DormantTable
+	// AddedChain is a base chain with a policy of drop that someone has added to kube-proxy's nftables table.
+	AddedChain
 	Leftover
+	// TwoRulesets is a leftover where nothing shows which of two rulesets kube-proxy keeps up.
+	TwoRulesets
 	// ForeignRule is another program's rule that takes or stops traffic ahead of kube-proxy's.
 	ForeignRule
 	WrongNodeName
+	// FailingWrites has the answer CantTell where it isn't known whether they still fail, or in which family.
 	FailingWrites
 	// PortTaken is a healthCheckNodePort on which another program answers.
 	PortTaken
@@ -53,6 +70,8 @@ type Problem struct {
 	// Mismatch is an example of the problem, or Block is, or both are nil.
 	Mismatch *compare.Mismatch
 	Block    *compare.Block
+	// HasCommand is false where a person must decide what to do.
+	HasCommand bool
 }
 
 // Plan is the remedy for one family.
@@ -75,66 +94,79 @@ func (p Plan) RestartHelps() *bool {
 	return new(worst == Yes)
 }
 
-// maxProblems keeps a plan short enough to follow.
-const maxProblems = 8
+// maxOfAKind keeps a plan short enough to follow.
+const maxOfAKind = 8
 
 type planner struct {
 	Plan
-	commands
-	restart bool
+	r *report.Report
+	f *report.Family
+	// These ask for kubectl's commands, which follow all others.
+	readLog, restart bool
 }
 
 // For returns the plan for one family of a report.
 func For(r *report.Report, f *report.Family) Plan {
-	p := planner{commands: commands{r: r, f: f}}
+	p := planner{r: r, f: f}
 	if f.State() == verdict.Stale {
 		p.mendStale()
 	}
-	for i := range f.Blocks {
-		p.add(Problem{Kind: Blocked, Restart: No, Block: &f.Blocks[i]}, p.unblock(f.Blocks[i])...)
+	for i, b := range f.Blocks {
+		p.add(Problem{Kind: Blocked, Restart: No, Block: &f.Blocks[i]}, p.unblock(b)...)
 	}
-	if p.restart {
-		p.Commands = append(p.Commands, p.restartKubeProxy())
-	}
+	p.addKubectl()
 	return p.Plan
 }
 
-// add leaves out a problem that the commands so far already mend.
 func (p *planner) add(problem Problem, commands ...string) {
-	fresh := slices.DeleteFunc(slices.Clone(commands), func(c string) bool { return slices.Contains(p.Commands, c) })
-	sameKind := slices.ContainsFunc(p.Problems, func(o Problem) bool { return o.Kind == problem.Kind })
-	if sameKind && (len(fresh) == 0 || len(p.Problems) >= maxProblems) {
-		return
+	problem.HasCommand = len(commands) > 0
+	p.Problems = append(p.Problems, problem)
+	for _, command := range commands {
+		if !slices.Contains(p.Commands, command) {
+			p.Commands = append(p.Commands, command)
+		}
 	}
-	p.Problems, p.Commands = append(p.Problems, problem), append(p.Commands, fresh...)
+}
+
+func (p *planner) addKubectl() {
+	node := p.r.Node
+	if node == "" {
+		node = "NODE"
+	}
+	pod := shell.Command("-l", "k8s-app=kube-proxy", "--field-selector", "spec.nodeName="+node)
+	// The log goes with the pod, and may be all that explains the other family.
+	otherFails := p.r.KubeProxy.Writes(p.f.IPFamily.Other()) == kubeproxy.WritesFail
+	if p.readLog || p.restart && otherFails {
+		p.Commands = append(p.Commands,
+			`kubectl -n kube-system logs --tail=50 -c kube-proxy "$(kubectl -n kube-system get pod -o name `+pod+`)"`)
+	}
+	if p.restart {
+		p.Commands = append(p.Commands, "kubectl -n kube-system delete pod "+pod)
+	}
 }
 
 func (p *planner) mendStale() {
-	var own, foreign []*compare.Mismatch
-	leftovers, culprits := map[dataplane.Backend]bool{}, map[ruleset.RuleRef]bool{}
+	var own []*compare.Mismatch
+	leftovers, culprits, takenPorts := map[dataplane.Backend]bool{}, map[ruleset.RuleRef]bool{}, 0
 	for _, m := range p.f.Wrong {
 		switch {
 		case m.Reason == service.Shadowed:
 			if !leftovers[m.Leftover] {
 				leftovers[m.Leftover] = true
-				p.add(Problem{Kind: Leftover, Restart: p.clearsLeftover(m.Leftover), Mismatch: m}, p.removeLeftover(m.Leftover)...)
-				// IPVS mode has chains of the same names, which a restart writes again.
-				p.restart = p.restart || p.f.Judged == dataplane.BackendIPVS
+				p.mendLeftover(m)
 			}
 		case !m.Culprit.IsZero():
-			if !culprits[m.Culprit] {
-				culprits[m.Culprit], foreign = true, append(foreign, m)
+			if !culprits[m.Culprit] && len(culprits) < maxOfAKind {
+				culprits[m.Culprit] = true
+				p.add(Problem{Kind: ForeignRule, Restart: No, Mismatch: m}, p.deleteRule(m)...)
 			}
 		case m.HealthCode < 0:
-			p.add(Problem{Kind: PortTaken, Restart: No, Mismatch: m}, p.showListener(m.Frontend.Port))
+			if takenPorts++; takenPorts <= maxOfAKind {
+				p.add(Problem{Kind: PortTaken, Restart: No, Mismatch: m}, showListener(m.Frontend.Port))
+			}
 		default:
 			own = append(own, m)
 		}
-	}
-	// A later rule goes first, so that the positions of the others still hold.
-	slices.SortStableFunc(foreign, func(a, b *compare.Mismatch) int { return b.Culprit.Position - a.Culprit.Position })
-	for _, m := range foreign {
-		p.add(Problem{Kind: ForeignRule, Restart: No, Mismatch: m}, p.remove(m.Culprit))
 	}
 	if len(own) > 0 || len(p.Problems) == 0 {
 		p.mendOwn(own)
@@ -144,31 +176,24 @@ func (p *planner) mendStale() {
 // mendOwn handles what is wrong with kube-proxy's own work.
 func (p *planner) mendOwn(wrong []*compare.Mismatch) {
 	config := p.r.KubeProxy.Proxy.Config
-	switch {
-	case config != nil && config.NodeName != "" && p.r.Node != "" && !strings.EqualFold(config.NodeName, p.r.Node):
+	if config != nil && config.NodeName != "" && p.r.Node != "" && !strings.EqualFold(config.NodeName, p.r.Node) {
 		p.add(Problem{Kind: WrongNodeName, Restart: No})
 		return
-	case p.f.SyncsFailing && !p.editedByOthers():
-		p.add(Problem{Kind: FailingWrites, Restart: No}, p.showKubeProxyLog())
+	}
+	brokenTable := p.mendTable()
+	switch p.r.KubeProxy.Writes(p.f.IPFamily) {
+	case kubeproxy.WritesFail:
+		// After a failure kube-proxy tries again with all of its rules, which is what a new one would do.
+		p.add(Problem{Kind: FailingWrites, Restart: No})
+		p.readLog = true
 		return
+	case kubeproxy.WritesMayFail:
+		p.add(Problem{Kind: FailingWrites, Restart: CantTell})
+		p.readLog = true
+	case kubeproxy.WritesWork:
 	}
 	p.restart = true
-	if p.f.Judged != dataplane.BackendNFTables || !p.mendNFTables(wrong) {
+	if keptChains := p.mendKeptChains(wrong); !keptChains && !brokenTable {
 		p.add(Problem{Kind: Rewrite, Restart: Yes})
 	}
-}
-
-// editedByOthers reports whether the rules were edited, which can itself be why kube-proxy's writes fail.
-func (p *planner) editedByOthers() bool {
-	n := len(p.f.Changes)
-	return n > 0 && p.f.Changes[n-1].Effect == compare.Broke
-}
-
-// clearsLeftover tells whether kube-proxy removes a leftover ruleset. When it starts it removes those
-// of the other modes, but of iptables only the variant that its own image picks, which it doesn't name.
-func (p *planner) clearsLeftover(leftover dataplane.Backend) Answer {
-	if leftover.IPTables() && p.f.Judged.IPTables() {
-		return No
-	}
-	return CantTell
 }

@@ -1,58 +1,76 @@
 package remedy
 
 import (
-	"os/exec"
 	"slices"
 	"strings"
 	"testing"
 
 	"proxyhealth_exporter/internal/compare"
+	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/snapshot"
 	"proxyhealth_exporter/internal/verdict"
 )
 
-// TestNamesStayOneWord runs the commands in a real shell, in which each program only prints its arguments.
-func TestNamesStayOneWord(t *testing.T) {
-	const name = "a b'; echo escaped; '$(echo escaped)\"\n*"
-	const programs = `show() { printf '<%s>' "$@"; }; nft() { show "$@"; }; sysctl() { show "$@"; }; kubectl() { show "$@"; }; `
-	r := &report.Report{Node: name}
-	f := &r.Families[0]
-	f.Ground, f.Wrong = verdict.Overdue, []*compare.Mismatch{{}}
-	for _, id := range []ruleset.TableID{{Name: name}, {Engine: ruleset.XTables, Name: "filter"}} {
-		for position := range 2 {
-			rule := ruleset.RuleRef{Table: id, Chain: name, Position: position}
-			f.Wrong = append(f.Wrong, &compare.Mismatch{Diff: service.Diff{Culprit: rule}})
+func TestALeftoverIsRemovedOnlyWhenItSurelyIsOne(t *testing.T) {
+	const nft, legacy, ipvs = dataplane.BackendNFTables, dataplane.BackendLegacy, dataplane.BackendIPVS
+	for name, c := range map[string]struct {
+		mode                    service.Mode
+		leftover                dataplane.Backend
+		api, inUseWrong, remove bool
+	}{
+		"kube-proxy names the other mode":      {mode: service.ModeIPTables, leftover: nft, inUseWrong: true, remove: true},
+		"kube-proxy names the leftover's mode": {mode: service.ModeNFTables, leftover: nft, api: true},
+		"the other ruleset is wholly right":    {leftover: nft, api: true, remove: true},
+		"both are wrong":                       {leftover: nft, api: true, inUseWrong: true},
+		"nothing is known":                     {leftover: nft},
+		"IPVS may serve other programs":        {mode: service.ModeIPTables, leftover: ipvs, api: true},
+	} {
+		r := &report.Report{}
+		r.KubeProxy.Proxy.Mode = c.mode
+		f := &r.Families[0]
+		f.Ground, f.Judged = verdict.Overdue, legacy
+		f.Wrong = []*compare.Mismatch{{Diff: service.Diff{Reason: service.Shadowed}, Leftover: c.leftover}}
+		if c.api {
+			f.Evidence = []verdict.Evidence{verdict.FromAPI}
 		}
-	}
-	f.Blocks = []compare.Block{{Block: service.Block{Cause: service.CauseForwardingOff, Setting: name}}}
-
-	commands := For(r, f).Commands
-	if len(commands) != 6 {
-		t.Fatalf("got %q", commands)
-	}
-	for _, command := range commands {
-		script := programs + strings.Replace(command, "iptables-legacy", "show", 1)
-		out, err := exec.CommandContext(t.Context(), "sh", "-c", script).CombinedOutput()
-		whole := strings.Contains(string(out), name) || strings.HasPrefix(command, "nft ") && strings.Contains(string(out), nftName(name))
-		if err != nil || !whole || !strings.HasSuffix(string(out), ">") {
-			t.Errorf("%s\ngives %v: %s", command, err, out)
+		if c.inUseWrong {
+			f.Wrong = append(f.Wrong, &compare.Mismatch{Diff: service.Diff{Reason: service.MissingEndpoint}})
+		}
+		var want []string
+		if c.remove {
+			want = append(want, "iptables-legacy --wait -t nat -S KUBE-SERVICES >/dev/null && nft delete table ip kube-proxy")
+		}
+		if c.inUseWrong {
+			want = append(want, "kubectl -n kube-system delete pod -l k8s-app=kube-proxy --field-selector spec.nodeName=NODE")
+		}
+		if got := For(r, f).Commands; !slices.Equal(got, want) {
+			t.Errorf("%s: got %q, want %q", name, got, want)
 		}
 	}
 }
 
-func TestLaterRulesAreDeletedFirst(t *testing.T) {
-	r := &report.Report{}
-	f := &r.Families[0]
-	f.Ground = verdict.Overdue
-	for _, position := range []int{1, 3, 1} {
-		rule := ruleset.RuleRef{Table: ruleset.TableID{Name: "nat"}, Chain: "PREROUTING", Position: position}
-		f.Wrong = append(f.Wrong, &compare.Mismatch{Diff: service.Diff{Culprit: rule}})
-	}
-	plan := For(r, f)
-	want := []string{"iptables-nft --wait -t nat -D PREROUTING 3", "iptables-nft --wait -t nat -D PREROUTING 1"}
-	if helps := plan.RestartHelps(); !slices.Equal(plan.Commands, want) || helps == nil || *helps {
-		t.Errorf("got %+v", plan)
+func TestOnlySomeVersionsKeepChains(t *testing.T) {
+	const name = "endpoint-AAAAAAAA-shop/cart/tcp/__10.0.0.1/80"
+	table := &ruleset.Table{ID: dataplane.BackendNFTables.Tables(inet.IPv4)[0]}
+	chains := table.Chains.Edit()
+	chains.Put(&ruleset.Chain{Name: name, Rules: []ruleset.Rule{{Action: ruleset.Drop}}})
+	table.Chains = chains.Freeze()
+	rules := []snapshot.Rules{{Snapshot: ruleset.Snapshot{Tables: []*ruleset.Table{table}}}}
+
+	for minor, keeps := range map[int]bool{32: false, 33: true, 35: true, 36: false, 38: false} {
+		s := &snapshot.Snapshot{Rules: inet.PerFamily[[]snapshot.Rules]{rules, nil}, Saved: &snapshot.Saved{}}
+		s.KubeProxy.Proxy.Version.Minor = minor
+		r := report.New(s, verdict.NewJudge(verdict.Settings{}).Next(s, nil))
+		f := &r.Families[inet.IPv4]
+		f.Ground = verdict.Overdue
+		f.Wrong = []*compare.Mismatch{{Owner: service.Owner{Service: service.Name{Namespace: "shop", Name: "cart"}}}}
+		plan := For(r, f)
+		if helps := plan.RestartHelps(); helps == nil || *helps == keeps || strings.Contains(plan.Commands[0], name) != keeps {
+			t.Errorf("1.%d: got %+v", minor, plan)
+		}
 	}
 }

@@ -24,3 +24,12 @@ func (c *Chain) Ref(table TableID, position int) RuleRef {
 	}
 	return ref
 }
+
+// Rule returns the rule that a reference points at, or nil for a policy or a rule that has moved.
+func (t *Table) Rule(ref RuleRef) *Rule {
+	c := t.Chains.Get(ref.Chain)
+	if c == nil || ref.Position == 0 || ref.Position > len(c.Rules) || c.Rules[ref.Position-1].Sum != ref.Sum {
+		return nil
+	}
+	return &c.Rules[ref.Position-1]
+}

@@ -108,19 +108,19 @@ func (b *Book) Text(ctx context.Context, ref ruleset.RuleRef) string {
 	return fmt.Sprintf("[%s, which was changed or removed before its text was read]", which)
 }
 
+// Whole reports whether a line from [Book.Text] has the rule's own words, with none left out.
+func Whole(text string) bool {
+	return text != "" && !strings.HasPrefix(text, "[") && !strings.Contains(text, ", not decoded]")
+}
+
 // Policy words a base chain's policy.
 func Policy(ref ruleset.RuleRef, drops bool) string {
 	policy := "accept"
 	if drops {
 		policy = "drop"
 	}
-	if dataplane.ToolOf(ref.Table).IPTables() && slices.Contains(BuiltInChains(), ref.Chain) {
+	if dataplane.ToolOf(ref.Table).IPTables() && slices.Contains(dataplane.BuiltInChains(), ref.Chain) {
 		return fmt.Sprintf(":%s %s", ref.Chain, strings.ToUpper(policy))
 	}
 	return fmt.Sprintf("policy %s;", policy)
-}
-
-// BuiltInChains returns the names of iptables' base chains.
-func BuiltInChains() []string {
-	return []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
 }

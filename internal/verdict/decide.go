@@ -87,7 +87,7 @@ func decide(m memory, f facts) (Verdict, memory, *Request) {
 		m.synced = syncedUntil(m.synced, f)
 	}
 	v.Overdue, v.Lag, v.Evidence = overdue, max(v.Lag, lagOf(f)), evidenceOf(m.signals, f, !unread)
-	v.Synced, v.SyncsFailing = m.synced, m.signals.failedLately
+	v.Synced = m.synced
 
 	var request *Request
 	m.confirmation, request = m.confirmation.request(f, overdue)

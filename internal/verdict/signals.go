@@ -3,7 +3,6 @@ package verdict
 import (
 	"time"
 
-	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/kubeproxy"
 	"proxyhealth_exporter/internal/service"
@@ -20,10 +19,8 @@ type signals struct {
 	// inDoubt is set when that sync has failed, or was already awaited when first seen.
 	inDoubt bool
 
-	// failures counts failed syncs that may be this family's, and failedLately
-	// is set when it has risen since the rules were last in step.
-	failures     float64
-	failedLately bool
+	// failures counts failed syncs that may be this family's.
+	failures float64
 }
 
 func (s signals) fresh(f facts) bool { return !s.heard.IsZero() && f.At.Sub(s.heard) <= f.maxReadAge }
@@ -38,8 +35,8 @@ func (s signals) next(f facts) signals {
 			failures += c.Value
 		}
 	}
-	rose, inStep := failures > s.failures, len(f.Mismatches) == 0 && f.view() == compare.Listed
-	s.failures, s.failedLately = failures, (s.failedLately || rose) && !inStep
+	rose := failures > s.failures
+	s.failures = failures
 
 	now := f.KubeProxy.Families[f.family]
 	if now == nil {
@@ -55,9 +52,7 @@ func (s signals) next(f facts) signals {
 	if pending && s.pendingSince.IsZero() {
 		s.pendingSince = f.At
 	}
-	if s.pendingSince.IsZero() {
-		s.failedLately = false
-	} else if first || rose {
+	if !s.pendingSince.IsZero() && (first || rose) {
 		s.inDoubt = true
 	}
 	s.last, s.heard = *now, f.KubeProxy.Status.AsOf

@@ -139,8 +139,6 @@ type Verdict struct {
 
 	// Synced is a time such that every change queued until then is in the kernel, or zero.
 	Synced time.Time
-	// SyncsFailing is set when kube-proxy has counted a failed sync, that may be this family's, since it was last in step.
-	SyncsFailing bool
 }
 
 // State returns the family's state.

@@ -132,7 +132,7 @@ func (t *Text) isIPTables(table ruleset.TableID) bool {
 	if known || !dataplane.ToolOf(table).IPTables() {
 		return is
 	}
-	for _, name := range ruletext.BuiltInChains() {
+	for _, name := range dataplane.BuiltInChains() {
 		filter := nfnl.Attrs{}.AppendString(unix.NFTA_CHAIN_TABLE, table.Name).AppendString(unix.NFTA_CHAIN_NAME, name)
 		is = is || t.get(request(unix.NFT_MSG_GETCHAIN, protoOfTable(table), filter)) != nil
 	}
