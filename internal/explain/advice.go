@@ -73,7 +73,7 @@ func whyNoRestart(r *report.Report, f *report.Family, p remedy.Problem) string {
 			return "some of its writes have failed, and before 1.33 it doesn't say when or in which family. " +
 				"Its log shows whether they still do"
 		}
-		return "it is trying, and its writes fail. Its log has the error"
+		return "it is trying, and its writes fail. Its log has the error, which must be mended first"
 	case remedy.PortTaken:
 		return "another program listens on a healthCheckNodePort. Stop that program"
 	case remedy.Blocked:

@@ -34,7 +34,7 @@ type Signals struct {
 	Failures float64
 }
 
-// Writes is whether kube-proxy can write a family's rules.
+// Writes is whether kube-proxy can write a family's rules. A worse answer is higher.
 type Writes uint8
 
 // The answers.

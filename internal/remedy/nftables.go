@@ -23,24 +23,30 @@ func (p *planner) ownTable() *ruleset.Table {
 	return p.f.Table(p.f.Judged.Tables(p.f.IPFamily)[0])
 }
 
-// mendTable handles what kube-proxy never sets, and so never resets. It reports whether there is any.
-func (p *planner) mendTable() (broken bool) {
+// wakeTable handles a dormant table, and reports whether there is one.
+func (p *planner) wakeTable() bool {
+	table := p.ownTable()
+	if table == nil || !table.Dormant {
+		return false
+	}
+	// Adding a table that exists gives it the flags that are named, which are none.
+	p.add(Problem{Kind: DormantTable, Restart: No}, "nft add table "+ruletext.NFTTable(table.ID))
+	return true
+}
+
+// noteAddedChain reports whether a chain that isn't kube-proxy's has a policy of drop. A restart resets only its own.
+func (p *planner) noteAddedChain() bool {
 	table := p.ownTable()
 	if table == nil {
 		return false
 	}
-	if table.Dormant {
-		// Adding a table that exists gives it the flags that are named, which are none.
-		p.add(Problem{Kind: DormantTable, Restart: No}, "nft add table "+ruletext.NFTTable(table.ID))
-	}
 	for _, chain := range table.Chains.All() {
-		// A restart resets the policy of kube-proxy's own base chains.
 		if chain.Base != nil && chain.Base.Drops && !dataplane.IsNFTBaseChain(chain.Name) {
 			p.add(Problem{Kind: AddedChain, Restart: CantTell})
 			return true
 		}
 	}
-	return table.Dormant
+	return false
 }
 
 // mendKeptChains handles damaged endpoint chains, and reports whether there are any.

@@ -15,6 +15,7 @@
 package remedy
 
 import (
+	"net/http"
 	"slices"
 	"strings"
 
@@ -180,20 +181,31 @@ func (p *planner) mendOwn(wrong []*compare.Mismatch) {
 		p.add(Problem{Kind: WrongNodeName, Restart: No})
 		return
 	}
-	brokenTable := p.mendTable()
-	switch p.r.KubeProxy.Writes(p.f.IPFamily) {
-	case kubeproxy.WritesFail:
-		// After a failure kube-proxy tries again with all of its rules, which is what a new one would do.
+	dormant := p.wakeTable()
+	switch writes := p.writesBehind(wrong); {
+	case dormant: // which is itself why its writes fail, if they do
+	case writes == kubeproxy.WritesFail:
 		p.add(Problem{Kind: FailingWrites, Restart: No})
 		p.readLog = true
 		return
-	case kubeproxy.WritesMayFail:
+	case writes == kubeproxy.WritesMayFail:
 		p.add(Problem{Kind: FailingWrites, Restart: CantTell})
 		p.readLog = true
-	case kubeproxy.WritesWork:
 	}
 	p.restart = true
-	if keptChains := p.mendKeptChains(wrong); !keptChains && !brokenTable {
+	addedChain, keptChains := p.noteAddedChain(), p.mendKeptChains(wrong)
+	if !dormant && !addedChain && !keptChains {
 		p.add(Problem{Kind: Rewrite, Restart: Yes})
 	}
+}
+
+// writesBehind tells whether failing writes are behind some mismatches. While either family's
+// fail, kube-proxy is unhealthy, and answers 503 on every healthCheckNodePort.
+func (p *planner) writesBehind(wrong []*compare.Mismatch) kubeproxy.Writes {
+	writes := p.r.KubeProxy.Writes(p.f.IPFamily)
+	inRules := func(m *compare.Mismatch) bool { return m.HealthCode != http.StatusServiceUnavailable }
+	if len(wrong) > 0 && !slices.ContainsFunc(wrong, inRules) {
+		writes = max(writes, p.r.KubeProxy.Writes(p.f.IPFamily.Other()))
+	}
+	return writes
 }

@@ -1,13 +1,16 @@
 package remedy
 
 import (
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/kubeproxy"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
@@ -72,5 +75,24 @@ func TestOnlySomeVersionsKeepChains(t *testing.T) {
 		if helps := plan.RestartHelps(); helps == nil || *helps == keeps || strings.Contains(plan.Commands[0], name) != keeps {
 			t.Errorf("1.%d: got %+v", minor, plan)
 		}
+	}
+}
+
+func TestFailingWritesThatHaveAnotherFinding(t *testing.T) {
+	table := &ruleset.Table{ID: dataplane.BackendNFTables.Tables(inet.IPv6)[0], Dormant: true}
+	rules := []snapshot.Rules{{Snapshot: ruleset.Snapshot{Tables: []*ruleset.Table{table}}}}
+	s := &snapshot.Snapshot{Rules: inet.PerFamily[[]snapshot.Rules]{nil, rules}, Saved: &snapshot.Saved{}}
+	s.KubeProxy.Families[inet.IPv6] = &kubeproxy.Signals{LastQueued: time.Now(), Failures: 1}
+	r := report.New(s, verdict.NewJudge(verdict.Settings{}).Next(s, nil))
+	v4, v6 := &r.Families[inet.IPv4], &r.Families[inet.IPv6]
+	v4.Ground, v6.Ground = verdict.Overdue, verdict.Damaged
+	v4.Wrong = []*compare.Mismatch{{HealthCode: http.StatusServiceUnavailable}}
+
+	if plan := For(r, v4); *plan.RestartHelps() || len(plan.Commands) != 1 || !strings.Contains(plan.Commands[0], " logs ") {
+		t.Errorf("a health check that fails for the other family: %+v", plan)
+	}
+	// kube-proxy doesn't try again when its first sync fails, so it needs the restart.
+	if got := For(r, v6).Commands; len(got) != 2 || got[0] != "nft add table ip6 kube-proxy" || !strings.Contains(got[1], " delete ") {
+		t.Errorf("a dormant table: %q", got)
 	}
 }
