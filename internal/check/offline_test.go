@@ -104,13 +104,6 @@ func TestIntactAffinityChainsAreNotCalledDamaged(t *testing.T) {
 	expect(t, "1.36", text, true, Mismatch, `zoo-5 .*\[affinity\]`, `should fix this.*\n +kubectl .* delete pod .*\n$`)
 }
 
-// 1.37 writes a plain DNAT where 1.36 has a map of one.
-func TestPlainDNATLayout(t *testing.T) {
-	text := edit(t, captured(t, "nftables.nft"), `dnat ip to numgen random mod 1 map \{ 0 : (\S+) \. (\d+) \}`, "dnat to $1:$2")
-	text = edit(t, text, `dnat ip6 to numgen random mod 1 map \{ 0 : (\S+) \. (\d+) \}`, "dnat to [$1]:$2")
-	expect(t, "1.37", text, true, InSync, "IPv4 is correct", "IPv6 is correct")
-}
-
 func TestDamagedDumps(t *testing.T) {
 	v4, v6, nft := captured(t, "ipv4.iptables"), captured(t, "ipv6.iptables"), captured(t, "nftables.nft")
 	unhooked := edit(t, v4, `-A OUTPUT -m comment --comment "kubernetes service portals" -j KUBE-SERVICES\n`, "") + v6

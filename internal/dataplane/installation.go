@@ -87,6 +87,14 @@ func (in Installation) hasServiceChain(minRules int) bool {
 			return true
 		}
 	}
+	// A map that many Services share stands in for their chains.
+	for _, set := range in.Tables[0].Sets.All() {
+		for e := range set.Elements() {
+			if _, translates := e.Action.(ruleset.DNAT); translates {
+				return true
+			}
+		}
+	}
 	return false
 }
 

@@ -75,6 +75,9 @@ func EnforcesSourceRanges(chain string) bool {
 	return chain == ipvsRangesChain || chain == ipvsOutputChain
 }
 
+// IsHookedInNAT reports whether a chain is one that kube-proxy jumps to from the built-in chains of iptables' nat table.
+func IsHookedInNAT(chain string) bool { return chain == servicesChain || chain == postroutingChain }
+
 // HealthCheckChain names the filter chain that accepts probes of a healthCheckNodePort. nftables mode has none.
 func (b Backend) HealthCheckChain() string {
 	if b == BackendIPVS {

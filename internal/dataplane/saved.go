@@ -23,7 +23,7 @@ func MentionsIPVSMode(text string) bool {
 	return !regexp.MustCompile(`-A KUBE-SERVICES .*-j KUBE-(SVC-|SVL-|EXT-|FW-|NODEPORTS)`).MatchString(text)
 }
 
-// MentionsServiceChain reports whether nft's text of kube-proxy's table has a chain of one Service.
+// MentionsServiceChain reports whether nft's text of kube-proxy's table has a chain that leads to endpoints.
 func MentionsServiceChain(text string) bool {
-	return regexp.MustCompile(`chain service-\S+/`).MatchString(text)
+	return regexp.MustCompile(`chain (service-\S+/|lb-\d+-endpoints )`).MatchString(text)
 }

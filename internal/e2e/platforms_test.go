@@ -39,6 +39,8 @@ func TestPlatforms(t *testing.T) {
 		"AllAlpha":                           func(t *testing.T) { testAllAlpha(t, c) },
 		"bind address":                       func(t *testing.T) { testBindAddress(t, c) },
 		"leftover reject":                    func(t *testing.T) { testLeftoverReject(t, leftover) },
+		"VPN":                                func(t *testing.T) { testVPN(t, c) },
+		"shared maps":                        func(t *testing.T) { testSharedMaps(t, c) },
 		"replaced":                           func(t *testing.T) { testReplaced(t, c) },
 	})
 	// These change the Services, which the leftover rules above would then get wrong.
@@ -215,6 +217,54 @@ func testLeftoverReject(t *testing.T, c *lab.Cluster) {
 	}
 	staysClean(t, n)
 	awaitSum(t, n.exporter, 1, "proxyhealth_warnings", "ip_family", f.String(), "reason", "leftover_rules")
+}
+
+// A VPN has kube-proxy's rules masquerade its peers.
+func testVPN(t *testing.T, c *lab.Cluster) {
+	n := startPlatform(t, c.AddWiredNode(t, "vpn"), lab.ProxyOptions{Backend: lab.IPTablesNFT})
+	for _, f := range inet.Families() {
+		n.damage(t, f, "", "-I PREROUTING -i wg0 -j KUBE-MARK-MASQ")
+		n.requireWebWorks(t, f)
+	}
+	staysClean(t, n)
+}
+
+// Two Services with one port are moved to the chain and the map that are proposed for 1.38.
+func testSharedMaps(t *testing.T, c *lab.Cluster) {
+	const f = inet.IPv6
+	n := startPlatform(t, c.AddWiredNode(t, "shared-maps"), lab.ProxyOptions{Backend: lab.NFTables})
+	n.proxy.Freeze()
+	web, near := n.Frontend(t, "web", f).Addr(), n.Frontend(t, "near", f).Addr()
+	element := func(frontend netip.Addr, number int, endpoint netip.Addr) string {
+		return fmt.Sprintf("add element TABLE endpoints-tcp { %v . 80 . %d : %v . 8080 }\n", frontend, number, endpoint)
+	}
+	local := lab.LocalIP(f, 0).String()
+	script := `add map TABLE endpoints-tcp { typeof ip6 daddr . tcp dport . numgen random mod 1 : ip6 daddr . tcp dport; }
+		add chain TABLE lb-2-endpoints
+		add rule TABLE lb-2-endpoints ip6 saddr != ` + podRange(f) + ` jump mark-for-masquerade
+		add rule TABLE lb-2-endpoints meta l4proto tcp dnat ip6 addr . port to ip6 daddr . tcp dport . numgen random mod 2 map @endpoints-tcp
+		add set TABLE hairpins { type ipv6_addr . ipv6_addr; elements = { ` + local + ` . ` + local + ` }; }
+		insert rule TABLE masquerading ip6 saddr . ip6 daddr @hairpins masquerade
+		` + element(web, 0, lab.EndpointIP(f, 0)) + element(web, 1, lab.EndpointIP(f, 1)) +
+		element(near, 0, lab.LocalIP(f, 0)) + element(near, 1, lab.LocalIP(f, 0))
+	for _, frontend := range []netip.Addr{web, near} {
+		script += fmt.Sprintf("delete element TABLE service-ips { %[1]v . tcp . 80 }\n"+
+			"add element TABLE service-ips { %[1]v . tcp . 80 : goto lb-2-endpoints }\n", frontend)
+	}
+	n.damage(t, f, script, "")
+	n.requireWebWorks(t, f)
+	staysClean(t, n)
+
+	remove := fmt.Sprintf("delete element TABLE endpoints-tcp { %v . 80 . 1 }\n", web)
+	n.damage(t, f, remove+element(web, 1, lab.EndpointIP(f, 99)), "")
+	lab.Eventually(t, func() error {
+		if r := n.callWeb(t, n.Pod, f); r.Server != endpoint(f, 99) {
+			return fmt.Errorf("the connection was %v", r)
+		}
+		return nil
+	})
+	group{n}.awaitFault(t, f, "stale_endpoint")
+	awaitSum(t, n.exporter, 1, "proxyhealth_mismatches")
 }
 
 func testReplaced(t *testing.T, c *lab.Cluster) {

@@ -59,6 +59,9 @@ func (w *traceWords) doubt(t *follow.Trace) string {
 		return "no Service has this address, port and protocol on this node"
 	case follow.Ignored:
 		return "it is not judged, because of --health.ignore-service or kube-proxy's excludeCIDRs"
+	case follow.NoLocalhostRule:
+		return "nftables mode has no rule for this NodePort on localhost. Only from 1.37, for TCP and with localhost " +
+			"in nodePortAddresses, does kube-proxy listen there itself, which can't be traced"
 	case follow.PartlySaved:
 		return "that is uncertain, because the files leave out the filter table or the Service"
 	default:
@@ -148,6 +151,8 @@ func rationale(r follow.Rationale) string {
 		return "the Service has no ready endpoint for this port"
 	case follow.OutsideSourceRanges:
 		return "the client is outside loadBalancerSourceRanges (" + fewPrefixes(r.Allowed) + ")"
+	case follow.NotOnLocalhost:
+		return "nftables mode doesn't serve this NodePort on localhost; use the node's address"
 	case follow.NotServed:
 		return "not every version of kube-proxy serves this address"
 	default:

@@ -150,4 +150,6 @@ func Translates(s trace.Step) bool {
 }
 
 // isChoice reports whether a step is a random pick, even among one.
-func isChoice(s trace.Step) bool { return s.Element != nil && len(s.Lookup.Fields) == 0 }
+func isChoice(s trace.Step) bool {
+	return s.Element != nil && (len(s.Lookup.Fields) == 0 || slices.Contains(s.Lookup.Fields, ruleset.FieldNumber))
+}

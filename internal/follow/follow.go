@@ -59,6 +59,8 @@ const (
 	NoService
 	// Ignored means that the Service is left out of every verdict.
 	Ignored
+	// NoLocalhostRule means that nftables mode has no rule for a NodePort on localhost, where it may listen instead.
+	NoLocalhostRule
 )
 
 // Result is the judgement of a connection.

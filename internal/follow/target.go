@@ -110,7 +110,12 @@ func (n Node) unlisted(f inet.Family, target service.Target) (subjects []*Subjec
 		for _, route := range matching(c, listed) {
 			s := n.subject(f, route)
 			s.Frontend.Addr, s.toNode = target.Addr, true
-			if tracer.Follow(trace.Connection{To: s.Frontend, From: service.FromNode, ToNode: true}).Outcome.Dispatched {
+			got := tracer.Follow(trace.Connection{To: s.Frontend, From: service.FromNode, ToNode: true}).Outcome
+			onLocalhost := site.Mode == service.ModeNFTables && target.Addr.IsLoopback() && route.Kind == service.NodePort
+			if onLocalhost {
+				s.judgeOnLocalhost(got)
+			}
+			if onLocalhost || got.Dispatched {
 				subjects = append(subjects, s)
 			}
 		}
@@ -122,6 +127,17 @@ func (n Node) unlisted(f inet.Family, target service.Target) (subjects []*Subjec
 	s := n.subject(f, compare.Route{Frontend: fe})
 	s.toNode = toNode
 	return []*Subject{s}
+}
+
+// judgeOnLocalhost makes the subject a NodePort on localhost in nftables mode, whose rules never forward one. From
+// 1.37 they may reject it, or leave TCP to a listener: https://github.com/kubernetes/enhancements/issues/6032.
+func (s *Subject) judgeOnLocalhost(got *service.Outcome) {
+	s.mismatches = nil
+	reject := service.Policy{{Verdict: service.Reject}}
+	s.question.Wants = []*service.Want{{Owner: s.Owner, Inside: reject, Outside: reject}}
+	if s.doubt == NoDoubt && !got.Dispatched {
+		s.doubt = NoLocalhostRule
+	}
 }
 
 func (n Node) subject(f inet.Family, route compare.Route) *Subject {

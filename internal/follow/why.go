@@ -28,6 +28,8 @@ const (
 	OutsideSourceRanges
 	// NotServed means that this kube-proxy need not serve the frontend at all.
 	NotServed
+	// NotOnLocalhost means that nftables mode rejects a NodePort on localhost.
+	NotOnLocalhost
 )
 
 // Rationale is why a right outcome is right.
@@ -75,6 +77,8 @@ func (t *Trace) rationale() Rationale {
 		}
 	}
 	switch {
+	case t.site.Mode == service.ModeNFTables && t.Frontend.Addr.IsLoopback() && w.Kind == service.NodePort:
+		r.Ground = NotOnLocalhost
 	case r.Ground == NoEndpoints && isLocal && anyReady &&
 		t.site.Mode == service.ModeIPVS: // which rejects where the others drop
 		r.Ground = NoLocalEndpoints

@@ -41,7 +41,9 @@ type (
 	// Pick takes the action that a map holds for a random number in [Offset, Offset+Modulus), if any.
 	Pick struct {
 		Modulus, Offset uint32
-		Set             SetRef
+		// Fields is nil where the number is the whole key. Otherwise many frontends share the map, and its
+		// key is some fields of the packet and then FieldNumber.
+		Lookup
 	}
 	// Balance is an IPVS virtual server.
 	Balance struct {
@@ -98,12 +100,24 @@ func Extension(name string) Action {
 	return Opaque{What: "target " + name}
 }
 
-// Choices yields each element of a Pick's map that some of its numbers lead to, with how many do.
+// Keys yields the key for each number of a Pick that has fields. Each is valid until the next.
+func (p *Pick) Keys(packet Key) iter.Seq[[]byte] {
+	return func(yield func([]byte) bool) {
+		fields := packet.Append(nil, p.Fields)
+		for n := range p.Modulus {
+			if !yield(binary.NativeEndian.AppendUint32(fields, p.Offset+n)) {
+				return
+			}
+		}
+	}
+}
+
+// Choices yields each element that some numbers of a Pick without fields lead to, with how many do.
 func (p *Pick) Choices(set *Set) iter.Seq2[*Element, uint32] {
 	return func(yield func(*Element, uint32) bool) {
 		if !set.Interval {
 			for e := range set.Elements() {
-				if n, ok := e.Number(); ok && n-p.Offset < p.Modulus && !yield(e, 1) {
+				if n, ok := e.Number(); ok && len(e.Key) == 4 && n-p.Offset < p.Modulus && !yield(e, 1) {
 					return
 				}
 			}

@@ -22,6 +22,8 @@ const (
 	FieldSrc
 	FieldProtocol
 	FieldPort
+	// FieldNumber is a [Pick]'s random number, which alone is host-endian. It only ever ends a key.
+	FieldNumber
 	// These are only ever the whole key of an anonymous set: nf_tables' bit for the
 	// connection's state, and an interface's name padded to 16 bytes.
 	FieldState
@@ -97,12 +99,12 @@ func (e *Element) ID() string {
 	return e.Key + e.Through
 }
 
-// Number returns the key of an element in a map of random numbers, which is host-endian.
+// Number returns the random number in the key of an element of a [Pick]'s map, which ends the key.
 func (e *Element) Number() (uint32, bool) {
-	if len(e.Key) != 4 {
+	if len(e.Key) < 4 {
 		return 0, false
 	}
-	return binary.NativeEndian.Uint32([]byte(e.Key)), true
+	return binary.NativeEndian.Uint32([]byte(e.Key[len(e.Key)-4:])), true
 }
 
 // Elements yields every element, in no order.
@@ -185,7 +187,7 @@ func (k Key) Append(b []byte, fields []Field) []byte {
 			b = append(b, byte(k.Protocol))
 		case FieldPort:
 			b = binary.BigEndian.AppendUint16(b, k.Port)
-		case FieldState, FieldInName, FieldOutName: // no part of a Key
+		case FieldNumber, FieldState, FieldInName, FieldOutName: // no part of a Key
 		}
 		for len(fields) > 1 && len(b)%4 != 0 {
 			b = append(b, 0)

@@ -14,8 +14,9 @@ import (
 // Element words a map's element as nft lists it. Its key is made of the given fields, or with none is a random number.
 func Element(fields []ruleset.Field, e *ruleset.Element) string {
 	var key []string
-	if n, ok := e.Number(); ok && len(fields) == 0 {
-		key = append(key, fmt.Sprint(n))
+	number, hasNumber := e.Number()
+	if hasNumber && len(fields) == 0 {
+		key = append(key, fmt.Sprint(number))
 	}
 	from := ruleset.ParseKey(fields, e.Key)
 	through := from
@@ -32,6 +33,8 @@ func Element(fields []ruleset.Field, e *ruleset.Element) string {
 			key = append(key, strings.ToLower(span(from.Protocol, through.Protocol)))
 		case ruleset.FieldPort:
 			key = append(key, span(from.Port, through.Port))
+		case ruleset.FieldNumber:
+			key = append(key, fmt.Sprint(number))
 		default:
 			key = append(key, "[a field that is not decoded]")
 		}

@@ -76,6 +76,30 @@ func TestMasquerade(t *testing.T) {
 	})
 }
 
+func TestOtherProgramsJumpToKubeProxysChains(t *testing.T) {
+	const vpn = "nat -I PREROUTING -i wg0 -j KUBE-MARK-MASQ\n"
+	runScenarios(t, dataplane.BackendLegacy, []scenario{
+		{name: "a mark by interface", edits: vpn},
+		{name: "a mark by interface, saved", edits: vpn, change: saved},
+		{name: "a mark by source", edits: "nat -I PREROUTING -s 100.64.0.0/10 -j KUBE-MARK-MASQ"},
+		{name: "a mark by ipset", edits: "nat -I PREROUTING -m set --match-set peers src -j KUBE-MARK-MASQ"},
+		{name: "a mark by owner", edits: "nat -I OUTPUT -m owner --uid-owner 7 -j KUBE-MARK-MASQ"},
+		{name: "a mark on the way out", edits: "nat -I POSTROUTING -o eth1 -j KUBE-MARK-MASQ"},
+		{name: "a mark in its own chain", edits: "nat -N VPN\nnat -A VPN -i wg0 -j KUBE-MARK-MASQ\nnat -I PREROUTING -j VPN"},
+		{name: "a second jump to the Services", edits: "nat -I PREROUTING -i wg0 -j KUBE-SERVICES"},
+		{name: "a jump to the NodePorts", edits: "nat -I PREROUTING -i wg0 -j KUBE-NODEPORTS"},
+		{name: "a second jump in filter", edits: "filter -I FORWARD -m time -j KUBE-SERVICES"},
+		{
+			name: "damage beside it", edits: vpn + "-D KUBE-EXT-WEB -j KUBE-MARK",
+			want: "masquerade: web/lb web/np",
+		},
+		{
+			name: "the only jump can't be judged", edits: "-R PREROUTING -j => PREROUTING -i wg0 -j",
+			want: "untraceable: api empty empty/lb near near/lb web web/lb web/np",
+		},
+	})
+}
+
 func TestForwardWeightsAndHealthPort(t *testing.T) {
 	const drop = "filter -P FORWARD DROP\nfilter -A FORWARD -i cni0 -m conntrack --ctstate NEW -j ACCEPT\n" +
 		"filter -A FORWARD -o cni0 -m conntrack --ctstate NEW -j ACCEPT\n"

@@ -77,6 +77,9 @@ func declarations(table *ruleset.Table, chain string, note func(ruleset.Destinat
 			}
 			continue
 		}
+		if r.Destination().Prefix.Addr().IsLoopback() {
+			continue // from 1.37 these reject NodePorts on localhost, which no other client meets
+		}
 		set := dispatch.Set.Inline
 		if set == nil {
 			set = table.Sets.Get(dispatch.Set.Name)

@@ -39,7 +39,7 @@ type Step struct {
 	Hook ruleset.Hook
 	// Own is set in kube-proxy's chains, NAT below a NAT base chain, and Reply on the way back.
 	Own, NAT, Reply bool
-	// Action is what is done. For a map it is the value of Element, which Lookup found; a random pick has no Fields.
+	// Action is what is done. For a map it is the value of Element, which Lookup found.
 	// It is nil for a rule that only marks or remembers.
 	Action  ruleset.Action
 	Lookup  ruleset.Lookup

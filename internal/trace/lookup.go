@@ -1,6 +1,7 @@
 package trace
 
 import (
+	"cmp"
 	"encoding/binary"
 	"net/netip"
 	"slices"
@@ -53,6 +54,29 @@ func (w *walker) find(f *frame, l ruleset.Lookup, p *packet) (_ *ruleset.Element
 		return nil, true
 	}
 	return w.search(f.table.ID, l.Set.Name, set, l.Fields, p.Key, p), true
+}
+
+// sharedChoices returns the element for each number of a pick among a map that many frontends share.
+// The trace depends only on its own keys, so one Service's change retraces no other.
+func (w *walker) sharedChoices(f *frame, a *ruleset.Pick, p *packet) (elements []*ruleset.Element) {
+	// No other address has these elements.
+	w.ask(p, question{addresses: netipx.IPRangeFrom(p.Dst, p.Dst)})
+	set := cmp.Or(a.Set.Inline, f.table.Sets.Get(a.Set.Name))
+	if set == nil {
+		w.wholeSet(f, a.Set)
+		return nil
+	}
+	for key := range a.Keys(p.Key) {
+		if w.steps++; w.steps > maxSteps {
+			w.giveUp(f, "too many choices to follow")
+			return nil
+		}
+		w.depend(elementDep(key))
+		if e := set.Find(a.Fields, key); e != nil {
+			elements = append(elements, e)
+		}
+	}
+	return elements
 }
 
 // unknownField reports whether a key holds the client's address or port, when those aren't known.

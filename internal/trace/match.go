@@ -22,10 +22,10 @@ type match struct {
 
 // matches tests a rule on the way of kube-proxy's rules.
 func (w *walker) matches(f *frame, rule *ruleset.Rule, p *packet) match {
-	// A hook's jump into kube-proxy's chains is judged as strictly as they are.
+	// A jump into kube-proxy's chains is judged as strictly as they are, unless it only borrows their mark.
 	strict := f.own
 	if name, jumps := ruleset.Target(rule.Action); jumps && !strict {
-		strict = w.callee(f.table, name).own
+		strict = w.callee(f.table, name).own && !w.borrowsMark(f, rule)
 	}
 	if !strict && (f.job == filters || w.alone) || strict && w.marksOneClient(f, rule, p) {
 		return match{}
@@ -61,11 +61,38 @@ func (w *walker) matches(f *frame, rule *ruleset.Rule, p *packet) match {
 	switch {
 	case m.assumed == "", !strict && exempts(f, rule.Action):
 		return m
-	case strict && !m.recalls && !w.harmless(f, rule):
+	case strict && !m.recalls && !w.harmless(f, rule) && (f.own || w.mayBeTheHook(f, rule)):
 		w.giveUp(f, m.assumed)
 	}
 	w.noteSkipped(f, p, rule, m.assumed)
 	return match{}
+}
+
+// borrowsMark reports whether another program's rule has kube-proxy's rules masquerade its traffic, as VPNs' do.
+func (w *walker) borrowsMark(f *frame, rule *ruleset.Rule) bool {
+	name, jumps := ruleset.Target(rule.Action)
+	return jumps && !f.own && f.job != filters && !dataplane.IsHookedInNAT(name) &&
+		w.callee(f.table, name).own && w.onlyMarks(f, rule.Action)
+}
+
+// mayBeTheHook reports whether a jump into kube-proxy's chains may be the one that they depend on. Any other is another
+// program's, and like its other rules is assumed not to take the traffic where it can't be judged.
+func (w *walker) mayBeTheHook(f *frame, rule *ruleset.Rule) bool {
+	name, _ := ruleset.Target(rule.Action)
+	if f.chain.Base == nil || f.job != filters && !dataplane.IsHookedInNAT(name) {
+		return false
+	}
+	w.depend(orderDep(f.table.ID, f.chain.Name))
+	conditional := func(term ruleset.Term) bool {
+		switch term.(type) {
+		case ruleset.Comment, ruleset.StateIn:
+			return false
+		}
+		return true
+	}
+	return !slices.ContainsFunc(f.chain.Rules, func(r ruleset.Rule) bool {
+		return r.Action == rule.Action && !slices.ContainsFunc(r.Terms, conditional)
+	})
 }
 
 // apply carries out the terms of a matching rule that change the packet.
@@ -88,6 +115,7 @@ func (w *walker) apply(f *frame, rule *ruleset.Rule, m match, p *packet) {
 			}
 		}
 	}
+	p.borrowedMark = p.borrowedMark || w.borrowsMark(f, rule)
 	if m.specific && f.own && p.translated == untranslated && !w.onlyMarks(f, rule.Action) {
 		p.specific, w.dispatched = true, true
 	}

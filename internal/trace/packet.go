@@ -22,6 +22,8 @@ type packet struct {
 	translated translation
 	masquerade masquerader
 	reply      bool
+	// borrowedMark is set once another program has asked kube-proxy's rules to masquerade the packet.
+	borrowedMark bool
 	// looped is set once the node's packet to itself has come back in.
 	looped bool
 	// specific is set within a rule of kube-proxy's for this very frontend.

@@ -192,7 +192,7 @@ func (w *walker) verdict(f *frame, v ruleset.Verdict, p *packet) sequel {
 	case v == ruleset.Return:
 		return sequel{returns: true, back: p.share}
 	case v == ruleset.Masquerade && f.job == masquerades:
-		if p.masquerade = otherProgram; f.own {
+		if p.masquerade = otherProgram; f.own && !p.borrowedMark {
 			p.masquerade = kubeProxy
 		}
 		return w.end(f, p, service.Pass)
@@ -243,17 +243,24 @@ func (w *walker) dispatch(f *frame, a *ruleset.Dispatch, p *packet) sequel {
 
 func (w *walker) pick(f *frame, a *ruleset.Pick, p *packet) (next sequel) {
 	before, taken, left := *p, *p, a.Modulus
-	if set := w.wholeSet(f, a.Set); set != nil {
+	follow := func(e *ruleset.Element, numbers uint32) {
+		left -= numbers
+		taken = before
+		taken.share *= float64(numbers) / float64(a.Modulus)
+		w.note(f, &taken, Step{Action: e.Action, Lookup: a.Lookup, Element: e})
+		s := w.act(f, e.Action, &taken)
+		if !next.continues && (s.continues || s.returns) {
+			*p = taken
+		}
+		next = sequel{next.continues || s.continues, next.returns || s.returns, next.on + s.on, next.back + s.back}
+	}
+	if a.Fields != nil {
+		for _, e := range w.sharedChoices(f, a, p) {
+			follow(e, 1)
+		}
+	} else if set := w.wholeSet(f, a.Set); set != nil {
 		for e, numbers := range a.Choices(set) {
-			left -= numbers
-			taken = before
-			taken.share *= float64(numbers) / float64(a.Modulus)
-			w.note(f, &taken, Step{Action: e.Action, Lookup: ruleset.Lookup{Set: a.Set}, Element: e})
-			s := w.act(f, e.Action, &taken)
-			if !next.continues && (s.continues || s.returns) {
-				*p = taken
-			}
-			next = sequel{next.continues || s.continues, next.returns || s.returns, next.on + s.on, next.back + s.back}
+			follow(e, numbers)
 		}
 	}
 	if left > 0 || a.Modulus == 0 {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/binary"
 	"net/netip"
+	"slices"
 
 	"github.com/cespare/xxhash/v2"
 	"github.com/google/nftables/expr"
@@ -93,7 +94,7 @@ func (d *decoder) lookup(e *expr.Lookup) {
 		pick.Set = ref
 		action = &pick
 	default:
-		action = ruleset.Opaque{What: "a lookup in map " + e.SetName}
+		action = d.sharedPick(e, set, ref)
 	}
 	if e.DestRegister == unix.NFT_REG_VERDICT {
 		d.act(action)
@@ -101,6 +102,20 @@ func (d *decoder) lookup(e *expr.Lookup) {
 	}
 	d.mapped = true
 	d.regs.store(e.DestRegister, value{kind: kindMapped, size: d.addrLen() + 4, action: action})
+}
+
+// sharedPick reads a lookup whose key is fields of the packet's destination and then a random number.
+func (d *decoder) sharedPick(e *expr.Lookup, set *ruleset.Set, ref ruleset.SetRef) ruleset.Action {
+	const numberLen = 4
+	fields := d.fields(e.SourceRegister, set.KeyLen-numberLen)
+	number := d.regs.at(word(e.SourceRegister) + words(set.KeyLen-numberLen))
+	if set.KeyLen <= numberLen || fields == nil || slices.Contains(fields, ruleset.FieldSrc) || set.Interval ||
+		number.kind != kindRandom || !number.plain() {
+		return ruleset.Opaque{What: "a lookup in map " + e.SetName}
+	}
+	pick := *number.action.(*ruleset.Pick)
+	pick.Lookup = ruleset.Lookup{Fields: append(fields, ruleset.FieldNumber), Set: ref}
+	return &pick
 }
 
 func sumOfSet(ref ruleset.SetRef) uint64 {
