@@ -76,6 +76,8 @@ type apiManifest struct {
 	outcome
 	Partial     bool      `json:"partial,omitempty"`
 	BehindSince time.Time `json:"behind_since,omitzero"`
+	// EndpointNodes is set when an endpoint without a node's name in objects.json had none in the API.
+	EndpointNodes bool `json:"endpoint_nodes,omitempty"`
 }
 
 // savedHost is host.json.

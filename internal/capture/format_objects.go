@@ -13,6 +13,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"proxyhealth_exporter/internal/cluster"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/snapshot"
@@ -96,6 +97,9 @@ func apiService(s *service.Service) *corev1.Service {
 		out.Labels = map[string]string{corev1.IsHeadlessService: ""}
 	}
 	spec := &out.Spec
+	if s.HasSelector {
+		spec.Selector = map[string]string{"(some labels)": ""}
+	}
 	for _, f := range inet.Families() {
 		if a := s.ClusterIPs[f]; a.IsValid() {
 			spec.ClusterIPs = append(spec.ClusterIPs, a.String())
@@ -149,6 +153,9 @@ func apiSlice(s *service.Slice, nodeName string) *discoveryv1.EndpointSlice {
 	if s.OtherProxyLabel {
 		out.Labels["service.kubernetes.io/service-proxy-name"] = ""
 	}
+	if s.Managed {
+		out.Labels[discoveryv1.LabelManagedBy] = cluster.SliceController
+	}
 	if !s.Triggered.IsZero() {
 		out.Annotations = map[string]string{corev1.EndpointsLastChangeTriggerTime: s.Triggered.Format(time.RFC3339Nano)}
 	}
@@ -170,6 +177,8 @@ func apiEndpoint(e service.Endpoint, nodeName string) discoveryv1.Endpoint {
 	}
 	if e.Local {
 		out.NodeName = &nodeName
+	} else if e.HasNode {
+		out.NodeName = new(otherNode)
 	}
 	if e.HasNodeHints || e.Zones != "" {
 		out.Hints = &discoveryv1.EndpointHints{}

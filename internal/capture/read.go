@@ -240,12 +240,24 @@ func (a *archive) snapshot() *snapshot.Snapshot {
 	}
 	if m.API != nil && a.objects != nil {
 		s.API.Synced, s.API.Node, s.API.Changes = true, a.objects.nodes[m.Node], a.objects.changes(m.Node)
+		if !m.API.EndpointNodes {
+			assumeNodes(s.API.Changes)
+		}
 	}
 	if n := justChanged(s.API.Changes, m.Time); n > 0 {
 		s.Saved.Notes = append(s.Saved.Notes, fmt.Sprintf("%d of the EndpointSlices changed in the %v "+
 			"before the snapshot, so a mismatch in one may be a change in flight", n, inFlight))
 	}
 	return s
+}
+
+// assumeNodes takes every endpoint to be on some node, for a snapshot that kept only this node's name.
+func assumeNodes(changes []service.Change) {
+	for _, c := range changes {
+		for i := 0; c.Slice != nil && i < len(c.Slice.Endpoints); i++ {
+			c.Slice.Endpoints[i].HasNode = true
+		}
+	}
 }
 
 // rules gives each reader the tables that it had read.

@@ -121,7 +121,7 @@ func (e *Evidence) manifest() *manifest {
 			*m.family(f) = familyManifest{Given: saved.Given[f], Partial: saved.Partial[f]}
 		}
 		if e.API.Given {
-			m.API = &apiManifest{Partial: saved.PartialObjects}
+			m.API = &apiManifest{Partial: saved.PartialObjects, EndpointNodes: true}
 		}
 		return m
 	}
@@ -133,7 +133,7 @@ func (e *Evidence) manifest() *manifest {
 		}
 	}
 	if e.API.Given {
-		m.API = &apiManifest{outcome: outcomeOf(e.API.Status), BehindSince: e.API.BehindSince}
+		m.API = &apiManifest{outcome: outcomeOf(e.API.Status), BehindSince: e.API.BehindSince, EndpointNodes: true}
 	}
 	return m
 }

@@ -16,6 +16,10 @@ import (
 
 const labelProxyName = "service.kubernetes.io/service-proxy-name"
 
+// SliceController is how Kubernetes' own controller labels the slices that it manages:
+// https://kubernetes.io/docs/concepts/services-networking/endpoint-slices/#management.
+const SliceController = "endpointslice-controller.k8s.io"
+
 // Service returns the part of s that decides rules, or nil if it calls for none.
 func Service(s *corev1.Service) *service.Service {
 	spec := &s.Spec
@@ -36,6 +40,7 @@ func Service(s *corev1.Service) *service.Service {
 		Exposed:       spec.Type == corev1.ServiceTypeNodePort || spec.Type == corev1.ServiceTypeLoadBalancer,
 		HintsEnabled:  hintsEnabled(s.Annotations),
 		HeadlessLabel: has(s.Labels, corev1.IsHeadlessService),
+		HasSelector:   len(spec.Selector) > 0,
 	}
 	if spec.Type == corev1.ServiceTypeLoadBalancer && out.ExternalLocal {
 		out.HealthCheckNodePort = portNumber(spec.HealthCheckNodePort)
@@ -108,6 +113,7 @@ func Slice(s *discoveryv1.EndpointSlice, nodeName string) *service.Slice {
 		Service:         service.Name{Namespace: intern(s.Namespace), Name: owner},
 		Family:          family,
 		OtherProxyLabel: has(s.Labels, labelProxyName),
+		Managed:         s.Labels[discoveryv1.LabelManagedBy] == SliceController,
 	}
 	if text, ok := s.Annotations[corev1.EndpointsLastChangeTriggerTime]; ok {
 		if t, err := time.Parse(time.RFC3339Nano, text); err == nil {
@@ -138,6 +144,7 @@ func endpoint(e *discoveryv1.Endpoint, nodeName string) service.Endpoint {
 		Ready:       valueOr(e.Conditions.Ready, true),
 		Serving:     valueOr(e.Conditions.Serving, true),
 		Terminating: valueOr(e.Conditions.Terminating, false),
+		HasNode:     valueOr(e.NodeName, "") != "",
 		Local:       nodeName != "" && valueOr(e.NodeName, "") == nodeName,
 	}
 	if len(e.Addresses) > 0 {

@@ -46,8 +46,9 @@ type Blockage struct {
 func (c *Comparison) updateBlocks(fr *frontend, steady bool, p *pass) {
 	old := fr.blocks
 	fr.blocks = nil
+	blocks, stopped := c.sortBlocks(fr)
 	if c.canBeBlocked(fr, p) {
-		for _, b := range service.Blocks(fr.actual, fr.owner.Kind) {
+		for _, b := range blocks {
 			// A rule's position shifts as others come and go, so the age follows the cause.
 			timed := timedBlock{Block: b, since: p.At}
 			if i := slices.IndexFunc(old, func(o timedBlock) bool { return o.Cause == b.Cause && o.Origin == b.Origin }); i >= 0 {
@@ -57,6 +58,7 @@ func (c *Comparison) updateBlocks(fr *frontend, steady bool, p *pass) {
 		}
 	}
 	setMember(c.frontends.blocked, fr, len(fr.blocks) > 0)
+	c.updateUnreachable(fr, stopped, p)
 
 	// A frontend that is wrong has no connection to block, so that is no change to the firewall.
 	if !steady || p.restarted || !c.kernel.moved || fr.wrong() || fr.counted.wrong {

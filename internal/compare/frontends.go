@@ -44,6 +44,8 @@ type frontends struct {
 	all map[service.Frontend]*frontend
 	// dirty holds those to judge in the next pass, mismatched those with a mismatch, and blocked those with a block.
 	dirty, mismatched, blocked map[*frontend]bool
+	// unreachable holds those that have, or may come to have, endpoints that can't be reached.
+	unreachable map[*frontend]unreachable
 	// relist is set when the summary's list of mismatches is out of date.
 	relist bool
 }
@@ -52,6 +54,7 @@ func newFrontends() frontends {
 	return frontends{
 		all:   map[service.Frontend]*frontend{},
 		dirty: map[*frontend]bool{}, mismatched: map[*frontend]bool{}, blocked: map[*frontend]bool{},
+		unreachable: map[*frontend]unreachable{},
 	}
 }
 
@@ -110,6 +113,7 @@ func (c *Comparison) release(fr *frontend) {
 	if !declared {
 		c.totals.replace(fr, counts{})
 		delete(c.frontends.blocked, fr)
+		delete(c.frontends.unreachable, fr)
 		delete(c.frontends.all, fr.Frontend)
 	}
 }

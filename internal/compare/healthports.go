@@ -111,7 +111,7 @@ func (c *Comparison) checkHealthPorts(p *pass) {
 	h, site := &c.ports, c.kernel.site
 	h.summary = HealthPorts{}
 	for name, port := range h.all {
-		if port.want.Port == 0 || len(site.NodePortAddrs) == 0 || slices.Contains(c.ignored, name) {
+		if port.want.Port == 0 || len(site.NodePortAddrs) == 0 || slices.Contains(c.ignored, name) || c.isFrontend(port.want.Port) {
 			c.frontends.relist = c.frontends.relist || port.mismatch != nil
 			if port.mismatch = nil; port.want.Port == 0 {
 				delete(h.all, name)
@@ -135,6 +135,13 @@ func (c *Comparison) checkHealthPorts(p *pass) {
 			h.summary.add(at, port.mismatch != nil, p)
 		}
 	}
+}
+
+// isFrontend reports whether some Service has the node's address, at a healthCheckNodePort, as an external one.
+// kube-proxy's rules then take the probes, as the API calls for, and no packet may be sent to a Service.
+func (c *Comparison) isFrontend(port uint16) bool {
+	fr := c.frontends.all[service.Frontend{Addr: c.kernel.site.NodePortAddrs[0], Port: port, Protocol: inet.TCP}]
+	return fr != nil && (len(fr.wants) > 0 || fr.counted.served)
 }
 
 func (h *HealthPorts) add(at netip.AddrPort, wrong bool, p *pass) {

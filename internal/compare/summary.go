@@ -32,6 +32,8 @@ type Summary struct {
 	Rival ruleset.RuleRef
 	// Unserved lists the node's new addresses on which kube-proxy should serve NodePorts, and doesn't yet.
 	Unserved []netip.Addr
+	// Unreachable is in the order of the Services' names.
+	Unreachable []Unreachable
 	// Used is set when a Service has the family, or the kernel serves one in it.
 	Used bool
 	// ClusterIP is any one of the family's, or zero.
@@ -88,6 +90,7 @@ func (c *Comparison) summarise(p *pass) {
 	s := &c.summary
 	s.Ruleset, s.Activity, s.Totals = c.ruleset(p), c.wanted.Activity, c.totals.Totals
 	s.Blockage, s.HealthPorts = c.listBlocks(p, s.AsOf), c.ports.summary
+	s.Unreachable = c.listUnreachable(p, s.AsOf)
 	if c.frontends.relist {
 		c.listMismatches(p)
 	}

@@ -75,6 +75,10 @@ func EnforcesSourceRanges(chain string) bool {
 	return chain == ipvsRangesChain || chain == ipvsOutputChain
 }
 
+// GuardsServiceRange reports whether a chain is the one in which nftables mode stops all traffic
+// to the Service range that no Service has taken.
+func GuardsServiceRange(chain string) bool { return chain == "cluster-ips-check" }
+
 // IsHookedInNAT reports whether a chain is one that kube-proxy jumps to from the built-in chains of iptables' nat table.
 func IsHookedInNAT(chain string) bool { return chain == servicesChain || chain == postroutingChain }
 

@@ -185,6 +185,9 @@ func (n *ipvsNode) testWholeConnections(t *testing.T) {
 				_, status := n.exporter.Get(t, "/status?format=json")
 				t.Errorf("want %s%s alone, got %s\n%s", fault.reason, fault.cause, h.Body, status)
 			}
+			if a := (&node{exporter: n.exporter}).advice(t, f); fault.cause == "firewall" && len(a.Remedy) > 0 {
+				t.Errorf("the host's firewall must be left to a person, got %+v", a)
+			}
 		})
 	}
 	n.awaitAllClear(t)

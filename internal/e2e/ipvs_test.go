@@ -123,9 +123,11 @@ func ipvsNodeTests(t *testing.T, c *lab.Cluster) {
 		{"platforms", n.testPlatforms},
 		{"damage", n.testDamage},
 		{"whole connections", n.testWholeConnections},
+		{"bridge netfilter not loaded", n.testBridgeModule},
 		{"excludeCIDRs", n.testExcludeCIDRs},
 		{"frozen, then draining", n.testFrozenThenDraining},
 		{"differential", n.testDifferential},
+		{"odd Services", n.testOddServices},
 	} {
 		t.Run(step.name, step.test)
 	}
@@ -259,6 +261,45 @@ func (n *ipvsNode) testDifferential(t *testing.T) {
 		n.proxy.Thaw()
 		n.awaitRest(t, round)
 	}
+}
+
+// testOddServices is [TestOddServices] in IPVS mode.
+func (n *ipvsNode) testOddServices(t *testing.T) {
+	seed, rounds := gen.Seed(t), 1
+	if lab.Long() {
+		rounds = 6
+	}
+	leaveNoRoute(t, n.Cluster)
+	for round := range rounds {
+		objects := gen.Odd(seed+uint64(round), 25)
+		n.proxy.Freeze()
+		n.Apply(t, objects...)
+		n.proxy.Thaw()
+		n.awaitRest(t, 100+round)
+		// The exporter's blocks would take long to count here, and those of a snapshot count at once.
+		checked := checkSaved(t, takeSnapshot(t, n.Cluster, n.exporter, lab.NodeName))
+		if !strings.HasPrefix(checked[strings.Index(checked, `"healthy"`):], `"healthy": true`) {
+			t.Errorf("seed %d: %v\n%v", seed+uint64(round), parseFindings(t, inet.IPv4, checked), parseFindings(t, inet.IPv6, checked))
+		}
+		n.proxy.Freeze()
+		n.Delete(t, objects...)
+		n.proxy.Thaw()
+	}
+}
+
+// The sysctl that the remedy sets exists only while its module is loaded.
+func (n *ipvsNode) testBridgeModule(t *testing.T) {
+	const f = inet.IPv4
+	local, asNode := n.Frontend(t, "local", f), &node{Cluster: n.Cluster, exporter: n.exporter}
+	n.Run(t, "/run/modprobe", "--remove", "br_netfilter")
+	if r := dial(t, n.Cluster, n.Pod, local.Addr(), local.Port()); r.Fate == lab.Answered {
+		t.Fatalf("without the module the connection was %v", r)
+	}
+	for _, command := range asNode.awaitAdvice(t, f, "br_netfilter").Remedy {
+		n.Run(t, "sh", "-c", "PATH=/run:$PATH; "+command)
+	}
+	must(t, dial(t, n.Cluster, n.Pod, local.Addr(), local.Port()).Err())
+	n.awaitAllClear(t)
 }
 
 // awaitRest ends a round with a marker slice. Once the kernel has it, the

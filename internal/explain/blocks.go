@@ -91,6 +91,7 @@ func Block(r *report.Report, b compare.Block) string {
 		why = fmt.Sprintf("replies across the pods' bridge skip netfilter, and are not translated (%s)", b.Setting)
 	case service.CauseNoRoute:
 		why = "there is " + missingRoute(b)
+	case service.CauseServiceAddress: // only a trace has it
 	}
 	example := fmt.Sprintf("%s (%s)", portName(b.Owner), frontendName(b.Example))
 	if b.Frontends > 1 {

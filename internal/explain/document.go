@@ -90,9 +90,10 @@ type family struct {
 }
 
 type warning struct {
-	Reason      report.Warning `json:"reason"`
-	Count       int            `json:"count"`
-	Description string         `json:"description"`
+	Reason      report.Warning        `json:"reason"`
+	Count       int                   `json:"count"`
+	Description string                `json:"description"`
+	Endpoints   []unreachableEndpoint `json:"endpoints,omitempty"`
 }
 
 type sourceItem struct {
@@ -184,7 +185,11 @@ func newFamily(r *report.Report, f *report.Family, limit int) *family {
 	}
 	for _, w := range report.Warnings() {
 		if n := f.Warning(w); n > 0 {
-			out.Warnings = append(out.Warnings, warning{w, n, Warning(r, f, w)})
+			item := warning{Reason: w, Count: n, Description: Warning(r, f, w)}
+			if w == report.UnreachableEndpoint {
+				item.Endpoints = unreachableEndpoints(f.Unreachable)
+			}
+			out.Warnings = append(out.Warnings, item)
 		}
 	}
 	for _, s := range f.Sources {

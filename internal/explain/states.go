@@ -224,6 +224,8 @@ func Warning(r *report.Report, f *report.Family, w report.Warning) string {
 	case report.CompetingRule:
 		return count(n, "frontend", "frontends") + " may be taken by another program's " + ruleName(r, f.Rival) +
 			", which has the same priority as kube-proxy's rules"
+	case report.UnreachableEndpoint:
+		return unreachableText(f.Unreachable)
 	case report.HealthCheckClosed:
 		return count(n, "healthCheckNodePort is", "healthCheckNodePorts are") + " closed by " + ruleName(r, f.ClosedBy)
 	}

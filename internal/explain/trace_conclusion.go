@@ -180,6 +180,8 @@ func obstruction(e trace.End) string {
 		return "not forwarded, because " + b.Setting + " is 0"
 	case service.CauseBridgeNetfilterOff:
 		return "left with untranslated replies, because " + b.Setting + " is 0"
+	case service.CauseServiceAddress:
+		return "stopped by kube-proxy's own rule, because the endpoint is itself a Service's address"
 	case service.CauseNoRoute:
 		if b.ToFrontend {
 			return "never sent, because the node has no route to the Service's address"

@@ -97,6 +97,7 @@ func New(s *snapshot.Snapshot, result verdict.Result) *Report {
 		f.Omitted = f.Ground == verdict.RulesNotSaved && !s.API.Given && s.Saved.Given[family.Other()]
 		if !s.Saved.Given[family] || s.Saved.Partial[family] != "" {
 			f.Mismatches, f.Overdue, f.Fault, f.Blockage = nil, nil, nil, compare.Blockage{}
+			f.Unreachable = nil
 		} else {
 			f.Mismatches = f.Wrong
 		}

@@ -11,21 +11,22 @@ type Warning string
 
 // The warnings.
 const (
-	TopologyIgnored   Warning = "topology_ignored"
-	LeftoverRules     Warning = "leftover_rules"
-	NoRoute           Warning = "no_route"
-	ForwardingOff     Warning = "forwarding_off"
-	StaleUDPFlows     Warning = "stale_udp_flows"
-	HealthCheckClosed Warning = "health_check_closed"
-	AddressNotServed  Warning = "address_not_served"
-	CompetingRule     Warning = "competing_rule"
+	TopologyIgnored     Warning = "topology_ignored"
+	LeftoverRules       Warning = "leftover_rules"
+	NoRoute             Warning = "no_route"
+	ForwardingOff       Warning = "forwarding_off"
+	StaleUDPFlows       Warning = "stale_udp_flows"
+	HealthCheckClosed   Warning = "health_check_closed"
+	AddressNotServed    Warning = "address_not_served"
+	CompetingRule       Warning = "competing_rule"
+	UnreachableEndpoint Warning = "unreachable_endpoint"
 )
 
 // Warnings returns every warning.
 func Warnings() []Warning {
 	return []Warning{
 		TopologyIgnored, LeftoverRules, NoRoute, ForwardingOff, StaleUDPFlows, HealthCheckClosed, AddressNotServed,
-		CompetingRule,
+		CompetingRule, UnreachableEndpoint,
 	}
 }
 
@@ -58,6 +59,8 @@ func (f *Family) Warning(w Warning) int {
 		return len(f.Unserved) * count(f.Used)
 	case CompetingRule:
 		return f.Rivalled
+	case UnreachableEndpoint:
+		return len(f.Unreachable)
 	case HealthCheckClosed:
 		return f.ClosedHealthPorts
 	}

@@ -17,6 +17,9 @@ type point struct {
 	unsure bool
 	// barred is set when the source may be dropped, whatever its address.
 	barred bool
+	// admitted is set when some claim's source ranges hold the source. nftables mode
+	// keeps one list for a frontend, which need not be that of the Service that it sends to.
+	admitted bool
 }
 
 // points is small enough to be inlined, which keeps the usual few on the caller's stack.
@@ -86,6 +89,7 @@ func (q Question) accepts(p point) (ok, ignoresHints bool) {
 	if !p.got.Handled && (len(q.Wants) == 0 || q.Leftover) || q.Leftover && p.got.Late {
 		return true, false
 	}
+	p.admitted = slices.ContainsFunc(q.Wants, func(w *Want) bool { return w.Firewall != nil && !w.bars(p.src) })
 	for _, w := range q.Wants {
 		accepted, ignores := w.accepts(p, q.Leftover)
 		if accepted && !ignores {
@@ -100,8 +104,11 @@ func (w *Want) accepts(p point, leftover bool) (ok, ignoresHints bool) {
 	if w.Optional && !p.got.Handled || w.Unreachable || p.barred && p.got.Verdicts == Drop {
 		return true, false
 	}
-	// What kube-proxy would only refuse has nothing to lose, as when a hostPort shares a load balancer's address.
-	if policy := w.policy(p.origin); p.got.Taker != nil && !p.got.Displaced &&
+	// What kube-proxy would only refuse has nothing to lose, as when a hostPort shares a load
+	// balancer's address, or an external IP is the node's at some healthCheckNodePort.
+	external := w.Kind == ExternalIP || w.Kind == LoadBalancer
+	takenByOther := p.got.Taker != nil && !p.got.Displaced || p.got.HealthPort && external
+	if policy := w.policy(p.origin); takenByOther &&
 		(policy.can(Reject) || policy.can(Drop) || w.bars(p.src) || p.unsure && w.Outside.can(Drop)) {
 		return true, false
 	}
@@ -113,7 +120,7 @@ func (w *Want) accepts(p point, leftover bool) (ok, ignoresHints bool) {
 		if p.got.Verdicts == Drop || p.got.Verdicts == Reject && w.Inside.can(Reject) {
 			return true, false
 		}
-		if !slices.Contains(w.Firewall.Exempt, p.src) {
+		if !p.admitted && !slices.Contains(w.Firewall.Exempt, p.src) {
 			return false, false
 		}
 	}
@@ -135,6 +142,8 @@ func (w *Want) choice(p point) *Choice {
 // flaw returns what is wrong with connections that reach the right endpoints, or "".
 func (w *Want) flaw(p point, leftover bool) Reason {
 	switch {
+	case !leftover && w.stopsPod(p.got):
+		return Forwarding
 	case p.got.Affinity != w.Affinity:
 		return Affinity
 	case p.got.Skewed:

@@ -25,6 +25,10 @@ type Outcome struct {
 	StoppedBy *ruleset.RuleRef
 	// Interferer is another program's rule that keeps the packet from kube-proxy's NAT rules, or wipes their mark.
 	Interferer *ruleset.RuleRef
+	// Unreachable lists, in order, those of Endpoints that have no route or that are a Service's address.
+	// RangeRule is the rule that stops those with the reason InServiceRange, or nil.
+	Unreachable []Unreachable
+	RangeRule   *ruleset.RuleRef
 	// noHairpin has a bit set for each endpoint whose connection to itself would not be masqueraded.
 	noHairpin []byte
 	Verdicts  Verdicts
@@ -36,6 +40,8 @@ type Outcome struct {
 	Displaced bool
 	// ByRanges is set when StoppedBy is one of the drops with which IPVS mode enforces source ranges.
 	ByRanges bool
+	// HealthPort is set when kube-proxy's rules let the packet in as a probe of a healthCheckNodePort.
+	HealthPort bool
 	// Late is set when the packet is stopped untranslated, at a point where the node's mode has translated its own.
 	Late bool
 	// Masqueraded is set when kube-proxy's rules rewrite the source of some connections, and Unmasqueraded
@@ -63,6 +69,14 @@ func (o *Outcome) lacksHairpin(endpoint netip.AddrPort) bool {
 	return found && o.noHairpin != nil && o.noHairpin[i/8]&(1<<(i%8)) != 0
 }
 
+// Refuses reports whether kube-proxy's rules stop an endpoint's traffic because it has a Service's address.
+func (o *Outcome) Refuses(endpoint netip.AddrPort) bool {
+	i, found := slices.BinarySearchFunc(o.Unreachable, endpoint, func(u Unreachable, e netip.AddrPort) int {
+		return u.Endpoint.Compare(e)
+	})
+	return found && o.Unreachable[i].Why != HasNoRoute
+}
+
 // Equal reports whether two outcomes send connections to the same places.
 func (o *Outcome) Equal(p *Outcome) bool {
 	return o.Sum == p.Sum && o.Affinity == p.Affinity && o.Verdicts == p.Verdicts &&
@@ -72,13 +86,14 @@ func (o *Outcome) Equal(p *Outcome) bool {
 // sameEffect reports whether two outcomes are equal, and treat connections alike on the way.
 func (o *Outcome) sameEffect(p *Outcome) bool {
 	return o.Equal(p) && o.Displaced == p.Displaced && o.Late == p.Late && o.Uneven == p.Uneven &&
+		o.HealthPort == p.HealthPort &&
 		o.Masqueraded == p.Masqueraded && o.Unmasqueraded == p.Unmasqueraded && o.MarkIgnored == p.MarkIgnored &&
-		slices.Equal(o.noHairpin, p.noHairpin) && sameRule(o.StoppedBy, p.StoppedBy)
+		slices.Equal(o.noHairpin, p.noHairpin) && sameRule(o.StoppedBy, p.StoppedBy) && sameRule(o.RangeRule, p.RangeRule)
 }
 
 // Identical reports whether two outcomes have the same effect, and name the same rules in the same places.
 func (o *Outcome) Identical(p *Outcome) bool {
-	return o.sameEffect(p) &&
+	return o.sameEffect(p) && slices.Equal(o.Unreachable, p.Unreachable) && same(o.RangeRule, p.RangeRule) &&
 		same(o.Taker, p.Taker) && same(o.StoppedBy, p.StoppedBy) && same(o.Interferer, p.Interferer)
 }
 
@@ -127,6 +142,18 @@ func (a *Actual) Any(test func(*Outcome) bool) bool {
 	spanPasses := func(s Span) bool { return test(s.Outcome) }
 	return test(a.Node) || a.Loopback != nil && test(a.Loopback) ||
 		slices.ContainsFunc(a.Outside, spanPasses) || slices.ContainsFunc(a.Pod, spanPasses)
+}
+
+// SentTo returns the endpoints to which kube-proxy's rules let some client of an origin through. It may repeat some.
+func (a *Actual) SentTo(from Origin, site Site) (endpoints []netip.AddrPort) {
+	for _, p := range points(Question{Actual: a}, site) {
+		for _, e := range p.got.Endpoints {
+			if p.origin == from && !p.got.Refuses(e) {
+				endpoints = append(endpoints, e)
+			}
+		}
+	}
+	return endpoints
 }
 
 // Handled reports whether kube-proxy's rules forward, reject or drop any of the frontend's traffic.

@@ -17,7 +17,11 @@ const (
 	CauseBridgeNetfilterOff Cause = "bridge_netfilter_off"
 )
 
-// Causes returns every cause.
+// CauseServiceAddress is an endpoint that kube-proxy's own rules stop because it is a Service's address.
+// Only a trace shows it as a block. For the verdict it is a warning.
+const CauseServiceAddress Cause = "unreachable_endpoint"
+
+// Causes returns every cause that the verdict counts.
 func Causes() []Cause {
 	return []Cause{CauseFirewall, CauseForwardingOff, CauseNoRoute, CauseBridgeNetfilterOff}
 }
@@ -38,12 +42,16 @@ type Block struct {
 
 // Blocks returns the blocks that count for a frontend of some kind. Many nodes
 // close their doors to the outside on purpose, so from there only the addresses
-// that exist to be reached from outside count.
+// that exist to be reached from outside count. Those can be any address that a
+// Service's owner likes, so the node needs no route to them.
 func Blocks(a *Actual, kind Kind) []Block {
-	if kind == LoadBalancer || kind == ExternalIP || len(a.Blocks) == 0 {
-		return a.Blocks
+	if len(a.Blocks) == 0 {
+		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(a.Blocks), func(b Block) bool { return b.Origin == FromOutside })
+	external := kind == LoadBalancer || kind == ExternalIP
+	return slices.DeleteFunc(slices.Clone(a.Blocks), func(b Block) bool {
+		return external && b.ToFrontend || !external && b.Origin == FromOutside
+	})
 }
 
 // Obstacle is a rule of kube-proxy's that could not be judged.

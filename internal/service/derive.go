@@ -68,26 +68,31 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 	if s.HeadlessLabel && b.bothLabels {
 		return plan
 	}
-	var externalIPs, balancers []netip.Addr
+	// tunnels holds loopback addresses, which tools for laptops give a load balancer. They are not this node's.
+	var externalIPs, balancers, tunnels []netip.Addr
 	if b.externalIPs {
 		externalIPs = ofFamily(site.Family, s.ExternalIPs)
 	}
 	for _, in := range s.Ingress {
-		if site.Family.Has(in.Addr) && (!in.Proxied || !b.honoursIPMode) {
+		switch {
+		case !site.Family.Has(in.Addr) || in.Proxied && b.honoursIPMode:
+		case in.Addr.IsLoopback():
+			tunnels = append(tunnels, in.Addr)
+		default:
 			balancers = append(balancers, in.Addr)
 		}
 	}
-	firewall := firewallOf(s, balancers, site)
+	firewall := firewallOf(s, slices.Concat(balancers, tunnels), site)
 	plan.HealthCheck = HealthCheckOf(s, from)
 	plan.Claims = slices.Grow(plan.Claims, len(s.Ports)*(1+len(externalIPs)+len(balancers)))
 
 	for _, port := range s.Ports {
-		bs := gather(port, from, b)
+		bs := gather(s, port, from, b)
 		cluster := clusterPolicy(bs, b, site.Zone)
 		if s.Name == (Name{"openshift-dns", "dns-default"}) { // OpenShift's kube-proxy is patched to prefer a local one
 			cluster = cluster.add(bs.where(func(e *Endpoint) bool { return e.Ready && e.Local }), false)
 		}
-		exposed := port.NodePort != 0 || len(externalIPs) > 0 || len(balancers) > 0
+		exposed := port.NodePort != 0 || len(externalIPs) > 0 || len(balancers)+len(tunnels) > 0
 		internal := Want{
 			Owner: Owner{Service: s.Name, PortName: port.Name}, Inside: cluster, Outside: cluster, Affinity: s.Affinity,
 		}
@@ -95,6 +100,7 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 			internal.Serving = bs.where(func(e *Endpoint) bool { return e.Serving || e.Ready }).possibly
 		}
 		internal.Local = bs.where(func(e *Endpoint) bool { return e.Local }).surely
+		internal.Unproven, internal.NoPods = site.below(surePod, bs), site.below(maybePod, bs)
 		external := internal
 		internal.Masquerade, external.Masquerade = site.internalNeeds(), site.externalNeeds(false)
 
@@ -147,6 +153,7 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 		claim(external, ExternalIP, port.Port, externalIPs...)
 		external.Firewall = firewall
 		claim(external, LoadBalancer, port.Port, balancers...)
+		claim(spare, LoadBalancer, port.Port, tunnels...)
 	}
 	return plan
 }
@@ -169,7 +176,7 @@ func HealthCheckOf(s *Service, from []*Slice) HealthCheck {
 	localReady := func(e *Endpoint) bool { return e.Ready && e.Local }
 	surely, possibly := map[netip.Addr]bool{}, map[netip.Addr]bool{}
 	for _, port := range s.Ports {
-		for _, e := range gather(port, from, behaviour{bothLabels: true}).where(localReady).surely {
+		for _, e := range gather(s, port, from, behaviour{bothLabels: true}).where(localReady).surely {
 			surely[e.Addr()] = true
 		}
 	}

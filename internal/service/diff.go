@@ -138,7 +138,7 @@ func Inspect(a *Actual, kind Kind) Diff {
 		for _, s := range spans {
 			d := Diff{Origin: Origin(origin), Got: s.Outcome}
 			switch {
-			case s.Taker != nil && !s.Displaced:
+			case s.Taker != nil && !s.Displaced, s.HealthPort && kind != NodePort:
 				continue
 			case s.Taker != nil:
 				d.Reason, d.Culprit = WrongVerdict, *s.Taker
@@ -223,6 +223,10 @@ func (q Question) explain(p point, site Site) Diff {
 		d.Reason, d.Allowed = SourceRanges, true
 	case p.got.Verdicts == Forward && w.choice(p) != nil:
 		d.Reason = w.flaw(p, q.Leftover)
+		if d.Reason == Forwarding {
+			d.Got = new(*p.got)
+			d.Got.StoppedBy = p.got.RangeRule
+		}
 		d.WantAffinity = d.Reason == Affinity && w.Affinity != 0
 		if d.Want = *w.choice(p); d.Reason == Masquerade && (p.got.MarkIgnored || w.Masquerade[p.origin] == Required) {
 			d.WantMasquerade, d.Culprit = true, culprit(p.got.Interferer)

@@ -10,12 +10,14 @@ import (
 type backend struct {
 	addr netip.AddrPort
 	*Endpoint
+	// vouched is set when Kubernetes itself keeps the slice up.
+	vouched bool
 }
 
 // backends is sorted by address, so that the copies of a duplicate are adjacent.
 type backends []backend
 
-func gather(port Port, from []*Slice, b behaviour) backends {
+func gather(service *Service, port Port, from []*Slice, b behaviour) backends {
 	var all backends
 	for _, s := range from {
 		if s.OtherProxyLabel && b.bothLabels {
@@ -26,8 +28,9 @@ func gather(port Port, from []*Slice, b behaviour) backends {
 				continue
 			}
 			all = slices.Grow(all, len(s.Endpoints))
+			vouched := service.vouchesFor(s)
 			for i := range s.Endpoints {
-				all = append(all, backend{netip.AddrPortFrom(s.Endpoints[i].Addr, p.Port), &s.Endpoints[i]})
+				all = append(all, backend{netip.AddrPortFrom(s.Endpoints[i].Addr, p.Port), &s.Endpoints[i], vouched})
 			}
 		}
 	}

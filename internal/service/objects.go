@@ -67,6 +67,8 @@ type Service struct {
 	HintsEnabled bool
 	// HeadlessLabel is set when the label service.kubernetes.io/headless is present.
 	HeadlessLabel bool
+	// HasSelector is set when the Service picks its pods by their labels.
+	HasSelector bool
 }
 
 // Port is one port of a Service.
@@ -96,14 +98,16 @@ type Slice struct {
 	Triggered time.Time
 	// OtherProxyLabel is set when the label service.kubernetes.io/service-proxy-name is present.
 	OtherProxyLabel bool
+	// Managed is set when its label names Kubernetes' own controller as its manager.
+	Managed bool
 }
 
 // Endpoint is one backend, as seen from one node.
 type Endpoint struct {
 	Addr                        netip.Addr
 	Ready, Serving, Terminating bool
-	// Local is set when the endpoint runs on this node.
-	Local bool
+	// HasNode is set when the endpoint names a node, and Local when that is this one.
+	HasNode, Local bool
 	// HasNodeHints is set when forNodes is not empty, and ForThisNode when it names this node.
 	HasNodeHints, ForThisNode bool
 	// Zones is the forZones hint.

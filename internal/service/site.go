@@ -46,6 +46,8 @@ type Site struct {
 	PodCIDRs []netip.Prefix
 	// NodeCIDRs holds the range that the Node gives its pods, which a CNI is free to ignore.
 	NodeCIDRs []netip.Prefix
+	// ClusterCIDRs holds the range of all pods, if kube-proxy has been given it.
+	ClusterCIDRs []netip.Prefix
 	// MasqueradeAll is kube-proxy's setting, or false if that is unknown.
 	MasqueradeAll bool
 	// Excluded holds the virtual servers that IPVS mode leaves to others.
@@ -155,7 +157,7 @@ func (s *Site) nodePortAddrs(config *ProxyConfig, version Version, primary, own 
 // configure applies the rest of kube-proxy's settings.
 func (s *Site) configure(config *ProxyConfig, facts Facts, named, gates []netip.Addr) {
 	s.podSources(config, facts.Node)
-	s.MasqueradeAll = config.MasqueradeAll
+	s.MasqueradeAll, s.ClusterCIDRs = config.MasqueradeAll, prefixesOfFamily(s.Family, config.ClusterCIDRs)
 	cidrs := prefixesOfFamily(s.Family, config.NodePortCIDRs)
 	restricted := len(cidrs) > 0 && !slices.ContainsFunc(cidrs, func(p netip.Prefix) bool { return p.Bits() == 0 })
 	switch stack := facts.Host.Of(s.Family); {
@@ -219,7 +221,8 @@ func (s Site) Equal(t Site) bool {
 		slices.Equal(s.NodePortAddrs, t.NodePortAddrs) && slices.Equal(s.SpareNodePortAddrs, t.SpareNodePortAddrs) &&
 		slices.Equal(s.Unserved, t.Unserved) && slices.Equal(s.Local, t.Local) &&
 		slices.Equal(s.PodCIDRs, t.PodCIDRs) && slices.Equal(s.NodeCIDRs, t.NodeCIDRs) &&
-		slices.Equal(s.Excluded, t.Excluded) && slices.Equal(s.behaviours, t.behaviours)
+		slices.Equal(s.ClusterCIDRs, t.ClusterCIDRs) && slices.Equal(s.Excluded, t.Excluded) &&
+		slices.Equal(s.behaviours, t.behaviours)
 }
 
 // Excludes reports whether kube-proxy leaves an address to other programs.

@@ -101,6 +101,8 @@ type Want struct {
 	Serving []netip.AddrPort
 	// Local lists, sorted, the endpoints on this node. Only they can connect to themselves through its rules.
 	Local []netip.AddrPort
+	// Unproven lists, sorted, the endpoints that are not known to be pods, and NoPods those that are known not to be.
+	Unproven, NoPods []netip.AddrPort
 	// Masquerade is what each origin's connections need.
 	Masquerade [FromLoopback + 1]Need
 	// Unreachable is set when the frontend is a by-product that no client is meant to use, so any rules will do.
@@ -128,6 +130,7 @@ func (w *Want) Equal(v *Want) bool {
 		slices.Equal(w.Firewall.Allowed, v.Firewall.Allowed) && slices.Equal(w.Firewall.Exempt, v.Firewall.Exempt)
 	return w.Owner == v.Owner && w.Affinity == v.Affinity && w.Optional == v.Optional && w.NodeMayGet == v.NodeMayGet &&
 		w.Masquerade == v.Masquerade && w.Unreachable == v.Unreachable && slices.Equal(w.Local, v.Local) &&
+		slices.Equal(w.Unproven, v.Unproven) && slices.Equal(w.NoPods, v.NoPods) &&
 		sameFirewall && slices.EqualFunc(w.Inside, v.Inside, same) && slices.EqualFunc(w.Outside, v.Outside, same)
 }
 

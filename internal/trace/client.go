@@ -6,6 +6,7 @@ import (
 
 	"go4.org/netipx"
 
+	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
@@ -32,7 +33,7 @@ func noClient(r netipx.IPRange) bool {
 func (w *walker) address(f *frame, strict bool, p *packet, side ruleset.Side, r netipx.IPRange, not bool) answer {
 	switch {
 	case !p.isClient(side) || w.exact || covers(r, w.everyone):
-	case noClient(r):
+	case noClient(r) && f.role != dataplane.PerService: // a load balancer's source ranges may be any
 		return is(false, not)
 	case strict:
 		w.noteRange(r)

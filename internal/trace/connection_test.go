@@ -85,7 +85,10 @@ func TestOtherProgramsJumpToKubeProxysChains(t *testing.T) {
 		{name: "a mark by ipset", edits: "nat -I PREROUTING -m set --match-set peers src -j KUBE-MARK-MASQ"},
 		{name: "a mark by owner", edits: "nat -I OUTPUT -m owner --uid-owner 7 -j KUBE-MARK-MASQ"},
 		{name: "a mark on the way out", edits: "nat -I POSTROUTING -o eth1 -j KUBE-MARK-MASQ"},
-		{name: "a mark in its own chain", edits: "nat -N VPN\nnat -A VPN -i wg0 -j KUBE-MARK-MASQ\nnat -I PREROUTING -j VPN"},
+		{
+			name:  "a mark in a chain of its own",
+			edits: "-R (:KUBE-MARK-MASQ .*)(\\n) => $1${2}:VPN - [0:0]$2\nnat -A VPN -i wg0 -j KUBE-MARK-MASQ\nnat -I PREROUTING -j VPN",
+		},
 		{name: "a second jump to the Services", edits: "nat -I PREROUTING -i wg0 -j KUBE-SERVICES"},
 		{name: "a jump to the NodePorts", edits: "nat -I PREROUTING -i wg0 -j KUBE-NODEPORTS"},
 		{name: "a second jump in filter", edits: "filter -I FORWARD -m time -j KUBE-SERVICES"},
@@ -116,6 +119,14 @@ func TestForwardWeightsAndHealthPort(t *testing.T) {
 		{
 			name: "a drop of its own", edits: "filter -I KUBE-FORWARD -d 10.244.2.5/32 -j DROP",
 			want: "forward: web web/lb web/np",
+		},
+		{
+			name: "a drop of its own for the endpoints' port", edits: "filter -I KUBE-FORWARD -p tcp --dport 8080 -j DROP",
+			want: "forward: near near/lb web web/lb web/np",
+		},
+		{
+			name:  "a reject that no Service calls for, at an endpoint",
+			edits: "filter -I KUBE-FORWARD -d 10.244.2.5/32 -p tcp --dport 8080 -j REJECT", want: "stale_service: 10.244.2.5:8080/TCP",
 		},
 		{name: "just half a share", edits: "-R 0.50000000000 => 0.25"},
 		{name: "under half a share", edits: "-R 0.50000000000 => 0.24", want: "weights: web web/lb web/np"},

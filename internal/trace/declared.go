@@ -21,7 +21,7 @@ func (t *Tracer) declare(before map[service.Frontend]Row) {
 		switch {
 		case !d.Prefix.IsValid():
 			addrs, owner.Kind = t.site.NodePortAddrs, service.NodePort
-		case addrs[0].IsLoopback() && t.site.LocalhostNodePortAddr.IsValid():
+		case addrs[0].IsLoopback() && !d.Prefix.IsSingleIP() && t.site.LocalhostNodePortAddr.IsValid():
 			addrs, owner.Kind = []netip.Addr{t.site.LocalhostNodePortAddr}, service.NodePort
 		case !d.Prefix.IsSingleIP() || !t.site.Family.Has(addrs[0]):
 			return

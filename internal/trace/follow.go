@@ -129,6 +129,9 @@ func (t *Tracer) Follow(c Connection) Path {
 		if b.translated != untranslated {
 			end.Endpoint = netip.AddrPortFrom(b.Dst, b.Port)
 		}
+		if b.stoppedBy != nil && path.Outcome.Refuses(end.Endpoint) {
+			b.block = &block{Block: service.Block{Cause: service.CauseServiceAddress, Rule: *b.stoppedBy}, verdict: b.verdict}
+		}
 		if b.block != nil {
 			b.block.Origin = c.From
 			end.Verdict, end.Block, end.Policy = b.block.verdict, &b.block.Block, b.block.policy

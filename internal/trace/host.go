@@ -169,11 +169,14 @@ func (w *walker) hostBlock(b *branch, cause service.Cause, setting string) {
 // checkRoutes notes the lack of a way to a branch's endpoint. The node's own clients need a route to
 // the frontend too, since the kernel looks that up before any rule runs.
 func (w *walker) checkRoutes(b *branch) {
+	if w.route(&b.packet).Unusable() && w.hasClients() {
+		b.unreachable = service.HasNoRoute
+	}
 	switch {
 	case b.block != nil:
 	case w.origin == service.FromNode && w.stack.Route(network.Node, w.to.Addr).Unusable():
 		b.block = &block{Block: service.Block{Cause: service.CauseNoRoute, ToFrontend: true}, verdict: service.Drop}
-	case w.route(&b.packet).Unusable():
+	case b.unreachable == service.HasNoRoute:
 		w.hostBlock(b, service.CauseNoRoute, "")
 	}
 }

@@ -177,8 +177,7 @@ func (w *walker) inIPVSSet(name string, key ruleset.Key, fields ...ruleset.Field
 	return set != nil && set.Find(fields, w.key) != nil
 }
 
-func (w *walker) hasVirtualServer() bool {
-	key := ruleset.Key{Dst: w.to.Addr, Protocol: w.to.Protocol, Port: w.to.Port}
+func (w *walker) hasVirtualServer(key ruleset.Key) bool {
 	return w.inIPVSSet(dataplane.IPVSServers, key, ruleset.FieldDst, ruleset.FieldProtocol, ruleset.FieldPort)
 }
 

@@ -115,6 +115,9 @@ func (w *walker) apply(f *frame, rule *ruleset.Rule, m match, p *packet) {
 			}
 		}
 	}
+	if f.job == filters && f.own && p.translated != untranslated {
+		p.picked |= pickedByTerms(rule.Terms)
+	}
 	p.borrowedMark = p.borrowedMark || w.borrowsMark(f, rule)
 	if m.specific && f.own && p.translated == untranslated && !w.onlyMarks(f, rule.Action) {
 		p.specific, w.dispatched = true, true

@@ -15,6 +15,7 @@ import (
 func (w *walker) connect(fe service.Frontend, from service.Origin, src netip.Addr, exact bool) {
 	w.to, w.origin, w.exact = fe, from, exact || from == service.FromNode
 	w.branches, w.tests, w.dispatched, w.interferer = w.branches[:0], w.tests[:0], false, nil
+	w.healthPort = false
 	key := ruleset.Key{Dst: fe.Addr, Src: src, Protocol: fe.Protocol, Port: fe.Port}
 	w.travel(start(from == service.FromNode), branch{packet: packet{Key: key, share: 1}, verdict: service.Pass})
 }
@@ -45,14 +46,15 @@ func (w *walker) try(fe service.Frontend, from service.Origin, src netip.Addr, k
 
 // arrival is the part of a branch that is compared among endpoints.
 type arrival struct {
-	endpoint  netip.AddrPort
-	share     float64
-	noHairpin bool
+	endpoint    netip.AddrPort
+	share       float64
+	noHairpin   bool
+	unreachable service.Why
 }
 
 // outcome sums up w.branches.
 func (w *walker) outcome(known []*service.Outcome) *service.Outcome {
-	o := &service.Outcome{Dispatched: w.dispatched, Interferer: w.interferer, Late: true}
+	o := &service.Outcome{Dispatched: w.dispatched, HealthPort: w.healthPort, Interferer: w.interferer, Late: true}
 	arrivals, sticks := w.arrivals[:0], false
 	for i := range w.branches {
 		b := &w.branches[i]
@@ -68,7 +70,10 @@ func (w *walker) outcome(known []*service.Outcome) *service.Outcome {
 		if b.verdict != service.Forward {
 			continue
 		}
-		arrivals = append(arrivals, arrival{netip.AddrPortFrom(b.Dst, b.Port), b.share, b.noHairpin})
+		arrivals = append(arrivals, arrival{netip.AddrPortFrom(b.Dst, b.Port), b.share, b.noHairpin, b.unreachable})
+		if b.unreachable == service.InServiceRange {
+			o.RangeRule = b.refusedBy
+		}
 		if !b.masqueradeMoot && b.taker == nil {
 			o.Masqueraded = o.Masqueraded || b.masquerade == kubeProxy
 			o.Unmasqueraded = o.Unmasqueraded || b.masquerade == nobody
@@ -105,6 +110,9 @@ func (w *walker) listEndpoints(o *service.Outcome, known []*service.Outcome) {
 		if w.endpoints = append(w.endpoints, a.endpoint); a.noHairpin {
 			o.SetNoHairpin(i, len(merged))
 		}
+		if a.unreachable != 0 {
+			o.Unreachable = append(o.Unreachable, service.Unreachable{Endpoint: a.endpoint, Why: a.unreachable})
+		}
 	}
 	o.Sum = service.SumOf(w.endpoints)
 	if i := slices.IndexFunc(known, func(k *service.Outcome) bool { return k.Sum == o.Sum }); i >= 0 {
@@ -118,7 +126,7 @@ func (w *walker) listEndpoints(o *service.Outcome, known []*service.Outcome) {
 func (w *walker) blocks() (blocks []service.Block) {
 	for i := range w.branches {
 		switch b := &w.branches[i]; {
-		case b.verdict != service.Forward || b.recalled.list != "":
+		case b.verdict != service.Forward || b.recalled.list != "" || b.refusedBy != nil:
 		case b.block == nil || b.taker != nil:
 			return nil
 		default:

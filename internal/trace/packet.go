@@ -28,6 +28,8 @@ type packet struct {
 	looped bool
 	// specific is set within a rule of kube-proxy's for this very frontend.
 	specific bool
+	// picked holds, in the same way, for the rules that a translated packet is within.
+	picked picked
 
 	// selfMark holds the bits that would be set had the client been self. kube-proxy has such a rule for each
 	// endpoint, and tracing the frontend again for each would take time that grows with their square.
@@ -70,6 +72,9 @@ type branch struct {
 	balance          *ruleset.Balance
 	// block is what the host does to a branch that kube-proxy's rules let through. The trace goes on past it.
 	block *block
+	// unreachable is zero unless the endpoint has no route, or is stopped as a Service's address by refusedBy.
+	unreachable service.Why
+	refusedBy   *ruleset.RuleRef
 	// late is set when the packet was stopped untranslated, after the point where the node's mode translates.
 	late bool
 	// masqueradeMoot is set when masquerading can't change the client's address.

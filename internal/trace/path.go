@@ -131,7 +131,7 @@ func (w *walker) walk(s *entry, at position, b *branch) (goesOn bool) {
 	w.depend(s.dep)
 	f, from := s.frame, len(w.branches)
 	p, specific, share := b.packet, b.specific, 0.0
-	p.specific, w.enteredOwn = false, false
+	p.specific, p.picked, w.enteredOwn = false, 0, false
 	keep := func(p *packet) {
 		share += p.share
 		b.packet, b.share, b.specific, goesOn = *p, share, specific, true
@@ -157,7 +157,10 @@ func (w *walker) walk(s *entry, at position, b *branch) (goesOn bool) {
 			e.block = b.block
 			w.sendOn(at, *e)
 		case e.translated != untranslated: // stopped on its way to the endpoint
-			e.specific, e.taker = specific, b.taker
+			e.specific, e.taker, e.balance = specific, b.taker, b.balance
+			if e.unreachable != 0 && w.record == nil { // the rules have done as they should
+				e.verdict, e.refusedBy, e.stoppedBy, e.masqueradeMoot = service.Forward, e.stoppedBy, nil, true
+			}
 			w.branches = append(w.branches, *e)
 		default:
 			e.late = s.job == filters && afterTranslation(w.site.Mode, &s.stage)

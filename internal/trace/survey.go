@@ -118,6 +118,9 @@ func (w *walker) trace(fe service.Frontend) (*service.Actual, []dep) {
 	if fe.Addr == w.site.LocalhostNodePortAddr {
 		s.fe.Addr = inet.Localhost()
 		a.Loopback = s.client(service.FromNode, s.fe.Addr).Outcome
+		if row := w.rows[s.fe]; row != nil && row.Declared { // a load balancer has that address, and is judged there
+			a.Loopback = nil
+		}
 	}
 	if a.Any(func(o *service.Outcome) bool { return o.Handled && o.Verdicts == service.Forward }) {
 		a.Rival = w.rival(fe)

@@ -31,9 +31,9 @@ type walker struct {
 	// record is nil unless the steps are wanted.
 	record *recorder
 
-	// dispatched and interferer are as in [service.Outcome].
-	dispatched bool
-	interferer *ruleset.RuleRef
+	// dispatched, healthPort and interferer are as in [service.Outcome].
+	dispatched, healthPort bool
+	interferer             *ruleset.RuleRef
 	// enteredOwn is set once the current stage has led into a chain of kube-proxy's.
 	enteredOwn bool
 	obstacle   *service.Obstacle
@@ -102,7 +102,7 @@ func (w *walker) run(f *frame, p *packet) (returns bool) {
 		case m.share < 1:
 			p.share = p.share*(1-m.share) + next.on
 		case next.continues:
-			taken.share, taken.specific = next.on, p.specific
+			taken.share, taken.specific, taken.picked = next.on, p.specific, p.picked
 			*p = taken
 		default:
 			if returns {
@@ -134,13 +134,16 @@ func (w *walker) end(f *frame, p *packet, verdict service.Verdicts) sequel {
 	b := &w.branches[len(w.branches)-1]
 	switch {
 	case verdict == service.Pass:
+		if p.specific && f.job == filters && f.chain.Name == w.backend.HealthCheckChain() {
+			w.healthPort = true
+		}
 	case f.job == translates: // whatever stops a packet on this path is no catch-all
 		if b.specific = f.own; !f.own {
 			b.taker = w.ref(f)
 		}
 	case p.translated != untranslated || w.probing:
-		b.stoppedBy = w.ref(f)
-	case w.backend == dataplane.BackendIPVS && w.hasVirtualServer():
+		b.stoppedBy, b.unreachable = w.ref(f), w.refusal(f, p)
+	case w.backend == dataplane.BackendIPVS && w.hasVirtualServer(p.Key):
 		b.stoppedBy, b.specific, w.dispatched = w.ref(f), true, true
 	}
 	return sequel{}
@@ -236,6 +239,9 @@ func (w *walker) dispatch(f *frame, a *ruleset.Dispatch, p *packet) sequel {
 	}
 	if f.own && slices.Contains(a.Fields, ruleset.FieldPort) && p.translated == untranslated {
 		p.specific, w.dispatched = true, true
+	}
+	if p.translated != untranslated {
+		p.picked |= pickedByFields(a.Fields)
 	}
 	w.note(f, p, Step{Action: e.Action, Lookup: a.Lookup, Element: e})
 	return w.act(f, e.Action, p)
