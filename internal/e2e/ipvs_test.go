@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/gen"
@@ -270,6 +272,8 @@ func (n *ipvsNode) testOddServices(t *testing.T) {
 		rounds = 6
 	}
 	leaveNoRoute(t, n.Cluster)
+	n.exporter.Kill()
+	n.exporter = n.StartExporter(t, lab.ExporterOptions{NodeName: lab.NodeName, StaleAfter: 30 * time.Second})
 	for round := range rounds {
 		objects := gen.Odd(seed+uint64(round), 25)
 		n.proxy.Freeze()
@@ -279,7 +283,7 @@ func (n *ipvsNode) testOddServices(t *testing.T) {
 		// The exporter's blocks would take long to count here, and those of a snapshot count at once.
 		checked := checkSaved(t, takeSnapshot(t, n.Cluster, n.exporter, lab.NodeName))
 		if !strings.HasPrefix(checked[strings.Index(checked, `"healthy"`):], `"healthy": true`) {
-			t.Errorf("seed %d: %v\n%v", seed+uint64(round), parseFindings(t, inet.IPv4, checked), parseFindings(t, inet.IPv6, checked))
+			t.Errorf("seed %d: %s", seed+uint64(round), checked)
 		}
 		n.proxy.Freeze()
 		n.Delete(t, objects...)
@@ -291,7 +295,7 @@ func (n *ipvsNode) testOddServices(t *testing.T) {
 func (n *ipvsNode) testBridgeModule(t *testing.T) {
 	const f = inet.IPv4
 	local, asNode := n.Frontend(t, "local", f), &node{Cluster: n.Cluster, exporter: n.exporter}
-	n.Run(t, "/run/modprobe", "--remove", "br_netfilter")
+	must(t, unix.DeleteModule("br_netfilter", 0)) // modprobe would take the bridge with it
 	if r := dial(t, n.Cluster, n.Pod, local.Addr(), local.Port()); r.Fate == lab.Answered {
 		t.Fatalf("without the module the connection was %v", r)
 	}

@@ -17,6 +17,8 @@ const (
 	Unicast RouteKind = "unicast"
 	// Local delivers the packet to the node itself.
 	Local RouteKind = "local"
+	// Broadcast sends it to every host of one of the node's subnets.
+	Broadcast RouteKind = "broadcast"
 	// Unreachable is no route at all, or one of type unreachable or prohibit.
 	Unreachable RouteKind = "unreachable"
 	// Blackhole discards the packet.

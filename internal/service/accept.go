@@ -17,9 +17,10 @@ type point struct {
 	unsure bool
 	// barred is set when the source may be dropped, whatever its address.
 	barred bool
-	// admitted is set when some claim's source ranges hold the source. nftables mode
-	// keeps one list for a frontend, which need not be that of the Service that it sends to.
-	admitted bool
+	// Services that share a frontend share its entries in kube-proxy's sets, whichever of them it sends to.
+	// admitted is set when some claim's source ranges hold the source, and masqueradeFits when some
+	// claim calls for the masquerading that it gets.
+	admitted, masqueradeFits bool
 }
 
 // points is small enough to be inlined, which keeps the usual few on the caller's stack.
@@ -51,6 +52,10 @@ func appendPoints(all []point, q Question, site Site) []point {
 		for i, span := range spans {
 			add := func(src netip.Addr) {
 				if site.Pods == PodsByAddress && contains(site.PodCIDRs, src) != (Origin(origin) == FromPod) {
+					return
+				}
+				// IPVS mode binds a load balancer's address, and bars the node's clients by it: see nodePoint.
+				if site.Mode == ModeIPVS && slices.ContainsFunc(q.Wants, func(w *Want) bool { return w.exempts(src) }) {
 					return
 				}
 				// An unknown pod range is still known to touch neither end of the address space.
@@ -89,7 +94,10 @@ func (q Question) accepts(p point) (ok, ignoresHints bool) {
 	if !p.got.Handled && (len(q.Wants) == 0 || q.Leftover) || q.Leftover && p.got.Late {
 		return true, false
 	}
-	p.admitted = slices.ContainsFunc(q.Wants, func(w *Want) bool { return w.Firewall != nil && !w.bars(p.src) })
+	for _, w := range q.Wants {
+		p.admitted = p.admitted || w.Firewall != nil && !w.bars(p.src)
+		p.masqueradeFits = p.masqueradeFits || masquerades(p.got, w.Masquerade[p.origin])
+	}
 	for _, w := range q.Wants {
 		accepted, ignores := w.accepts(p, q.Leftover)
 		if accepted && !ignores {
@@ -120,7 +128,7 @@ func (w *Want) accepts(p point, leftover bool) (ok, ignoresHints bool) {
 		if p.got.Verdicts == Drop || p.got.Verdicts == Reject && w.Inside.can(Reject) {
 			return true, false
 		}
-		if !p.admitted && !slices.Contains(w.Firewall.Exempt, p.src) {
+		if !p.admitted && !w.exempts(p.src) {
 			return false, false
 		}
 	}
@@ -150,7 +158,7 @@ func (w *Want) flaw(p point, leftover bool) Reason {
 		return WrongVerdict
 	case p.got.Uneven:
 		return Weights
-	case !leftover && !masquerades(p.got, w.Masquerade[p.origin]):
+	case !leftover && !p.masqueradeFits && !masquerades(p.got, w.Masquerade[p.origin]):
 		return Masquerade
 	}
 	return ""
@@ -158,6 +166,10 @@ func (w *Want) flaw(p point, leftover bool) Reason {
 
 func (w *Want) bars(src netip.Addr) bool {
 	return w.Firewall != nil && !contains(w.Firewall.Allowed, src)
+}
+
+func (w *Want) exempts(src netip.Addr) bool {
+	return w.Firewall != nil && slices.Contains(w.Firewall.Exempt, src)
 }
 
 func (w *Want) policy(o Origin) Policy {

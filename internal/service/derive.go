@@ -68,21 +68,16 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 	if s.HeadlessLabel && b.bothLabels {
 		return plan
 	}
-	// tunnels holds loopback addresses, which tools for laptops give a load balancer. They are not this node's.
-	var externalIPs, balancers, tunnels []netip.Addr
+	var externalIPs, balancers []netip.Addr
 	if b.externalIPs {
 		externalIPs = ofFamily(site.Family, s.ExternalIPs)
 	}
 	for _, in := range s.Ingress {
-		switch {
-		case !site.Family.Has(in.Addr) || in.Proxied && b.honoursIPMode:
-		case in.Addr.IsLoopback():
-			tunnels = append(tunnels, in.Addr)
-		default:
+		if site.Family.Has(in.Addr) && (!in.Proxied || !b.honoursIPMode) {
 			balancers = append(balancers, in.Addr)
 		}
 	}
-	firewall := firewallOf(s, slices.Concat(balancers, tunnels), site)
+	firewall := firewallOf(s, balancers, site)
 	plan.HealthCheck = HealthCheckOf(s, from)
 	plan.Claims = slices.Grow(plan.Claims, len(s.Ports)*(1+len(externalIPs)+len(balancers)))
 
@@ -92,7 +87,7 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 		if s.Name == (Name{"openshift-dns", "dns-default"}) { // OpenShift's kube-proxy is patched to prefer a local one
 			cluster = cluster.add(bs.where(func(e *Endpoint) bool { return e.Ready && e.Local }), false)
 		}
-		exposed := port.NodePort != 0 || len(externalIPs) > 0 || len(balancers)+len(tunnels) > 0
+		exposed := port.NodePort != 0 || len(externalIPs) > 0 || len(balancers) > 0
 		internal := Want{
 			Owner: Owner{Service: s.Name, PortName: port.Name}, Inside: cluster, Outside: cluster, Affinity: s.Affinity,
 		}
@@ -129,14 +124,24 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 			}
 		}
 
+		refused := site.Mode == ModeIPVS && slices.ContainsFunc(bs, func(e backend) bool { return !site.isOneHost(e.Addr) })
 		claim := func(w Want, kind Kind, number uint16, addrs ...netip.Addr) {
 			if len(addrs) == 0 || number == 0 {
 				return
 			}
 			want := w
 			want.Kind = kind
+			if refused {
+				want.Inside, want.Outside = want.Inside.forIPVS(site), want.Outside.forIPVS(site)
+			}
 			for _, a := range addrs {
-				plan.Claims = append(plan.Claims, Claim{Frontend{a, number, port.Protocol}, &want})
+				c := Claim{Frontend{a, number, port.Protocol}, &want}
+				// Tools for laptops give a load balancer the loopback address, for one.
+				if (kind == ExternalIP || kind == LoadBalancer) && !site.isOneHost(a) {
+					c.Want = new(want)
+					c.Want.Optional, c.Want.Unreachable = true, true
+				}
+				plan.Claims = append(plan.Claims, c)
 			}
 		}
 		claim(internal, ClusterIP, port.Port, s.ClusterIPs[site.Family])
@@ -153,7 +158,6 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 		claim(external, ExternalIP, port.Port, externalIPs...)
 		external.Firewall = firewall
 		claim(external, LoadBalancer, port.Port, balancers...)
-		claim(spare, LoadBalancer, port.Port, tunnels...)
 	}
 	return plan
 }

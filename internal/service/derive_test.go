@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/network"
 )
 
 // endpoints makes a slice from words such as "1 2:local,term": endpoint numbers and their traits.
@@ -111,6 +112,28 @@ func TestVersionsDecideWhatIsClaimed(t *testing.T) {
 		}
 		if strings.Join(got, " ") != c.want {
 			t.Errorf("1.%d claims %v, want %q", c.minor, got, c.want)
+		}
+	}
+}
+
+func TestIPVSTakesNoBroadcastAddressAsAnEndpoint(t *testing.T) {
+	host := &network.Host{IPv4: &network.Stack{FromNode: network.Routes{
+		{First: netip.MustParseAddr("10.0.0.7"), Route: network.Route{Kind: network.Broadcast}},
+		{First: netip.MustParseAddr("10.0.0.8")},
+	}}}
+	for _, c := range []struct {
+		mode       Mode
+		from, want string
+	}{
+		{ModeIPTables, "1 7", "17"},
+		{ModeIPVS, "1 7", "1"},
+		{ModeIPVS, "1 8", "18"},
+		{ModeIPVS, "7 2:term", "reject"},
+		{ModeIPVS, "7 1 1:down", "+1 or reject"},
+	} {
+		site := NewSite(inet.IPv4, c.mode, Facts{Host: host}, nil)
+		if got := Derive(plainService(), endpoints(c.from), site).Claims[0].Want.Inside.describe(); got != c.want {
+			t.Errorf("%+v: got %q", c, got)
 		}
 	}
 }

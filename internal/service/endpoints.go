@@ -143,6 +143,29 @@ func clusterPolicy(bs backends, b behaviour, zone string) Policy {
 	return p
 }
 
+// forIPVS leaves out the endpoints that the kernel refuses as real servers, though kube-proxy picks them: see
+// ip_vs_new_dest in https://github.com/torvalds/linux/blob/v6.1/net/netfilter/ipvs/ip_vs_ctl.c.
+func (p Policy) forIPVS(site Site) (taken Policy) {
+	without := func(endpoints []netip.AddrPort) []netip.AddrPort {
+		return slices.DeleteFunc(slices.Clone(endpoints), func(e netip.AddrPort) bool { return !site.isOneHost(e.Addr()) })
+	}
+	for _, c := range p {
+		if c.Verdict != Forward {
+			taken = append(taken, c)
+			continue
+		}
+		s := selection{surely: without(c.Endpoints), possibly: without(c.AtMost)}
+		if c.AtMost == nil {
+			s.possibly = s.surely
+		}
+		refused := len(s.surely) < len(c.Endpoints) || len(s.possibly) < len(c.AtMost)
+		if taken = taken.add(s, c.IgnoresHints); refused && len(s.surely) == 0 {
+			taken = append(taken, Choice{Verdict: Reject})
+		}
+	}
+	return taken
+}
+
 // can reports whether some choice has a verdict.
 func (p Policy) can(v Verdicts) bool {
 	return slices.ContainsFunc(p, func(c Choice) bool { return c.Verdict == v })

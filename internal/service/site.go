@@ -48,6 +48,8 @@ type Site struct {
 	NodeCIDRs []netip.Prefix
 	// ClusterCIDRs holds the range of all pods, if kube-proxy has been given it.
 	ClusterCIDRs []netip.Prefix
+	// broadcasts lists the broadcast addresses of the node's subnets. Only IPVS mode treats them differently.
+	broadcasts []netip.Addr
 	// MasqueradeAll is kube-proxy's setting, or false if that is unknown.
 	MasqueradeAll bool
 	// Excluded holds the virtual servers that IPVS mode leaves to others.
@@ -88,6 +90,13 @@ func NewSite(f inet.Family, mode Mode, facts Facts, gates []netip.Addr) Site {
 	if facts.Node != nil {
 		s.Zone, named = facts.Node.Zone, ofFamily(f, facts.Node.Addresses)
 		s.NodeCIDRs = prefixesOfFamily(f, facts.Node.PodCIDRs)
+	}
+	if stack := facts.Host.Of(f); stack != nil && mode == ModeIPVS {
+		for _, span := range stack.FromNode {
+			if span.Kind == network.Broadcast {
+				s.broadcasts = append(s.broadcasts, span.First)
+			}
+		}
 	}
 	own := ofFamily(f, facts.Addresses)
 	// A bind address takes the place of the node's primary one: see detectNodeIPs in
@@ -222,7 +231,12 @@ func (s Site) Equal(t Site) bool {
 		slices.Equal(s.Unserved, t.Unserved) && slices.Equal(s.Local, t.Local) &&
 		slices.Equal(s.PodCIDRs, t.PodCIDRs) && slices.Equal(s.NodeCIDRs, t.NodeCIDRs) &&
 		slices.Equal(s.ClusterCIDRs, t.ClusterCIDRs) && slices.Equal(s.Excluded, t.Excluded) &&
-		slices.Equal(s.behaviours, t.behaviours)
+		slices.Equal(s.broadcasts, t.broadcasts) && slices.Equal(s.behaviours, t.behaviours)
+}
+
+// isOneHost reports whether an address can stand for one host, as seen from others. The API accepts the rest too.
+func (s Site) isOneHost(a netip.Addr) bool {
+	return (a.IsGlobalUnicast() || a.IsLinkLocalUnicast()) && !slices.Contains(s.broadcasts, a)
 }
 
 // Excludes reports whether kube-proxy leaves an address to other programs.

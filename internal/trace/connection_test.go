@@ -2,10 +2,12 @@ package trace
 
 import (
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
 	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/kernel/ipset"
 	"proxyhealth_exporter/internal/network"
 	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
@@ -352,10 +354,22 @@ func TestIPVS(t *testing.T) {
 		{name: "the policy Local lost", edits: "flush KUBE-LOAD-BALANCER-LOCAL", want: "masquerade: near/lb"},
 		{name: "no source allowed", edits: "flush KUBE-LOAD-BALANCER-SOURCE-CIDR", want: "source_ranges: web/lb"},
 		{name: "every source allowed", edits: "flush KUBE-LOAD-BALANCER-FW", want: "source_ranges: web/lb"},
+		{name: "a source range that holds the load balancer but not the node", change: func(n *node) {
+			n.services["web"].SourceRanges = prefixes("203.0.113.0/24")
+			i := slices.IndexFunc(n.ipvs.IPSets, func(s ipset.Set) bool { return strings.HasSuffix(s.Name, "SOURCE-CIDR") })
+			n.ipvs.IPSets[i].Members[0].Second = n.services["web"].SourceRanges[0]
+		}},
+		{name: "a frontend that Services with either policy share", edits: "flush KUBE-LOAD-BALANCER-LOCAL", change: func(n *node) {
+			n.services["empty"].Ingress = append(n.services["empty"].Ingress, n.services["near"].Ingress...)
+		}},
 		{name: "a version that lets the node in", edits: "-D KUBE-IPVS-OUT-FILTER"},
 		{
 			name: "no detection", edits: "-R ! -s \\S+ (.*) dst,dst => $1 src,dst",
 			change: func(n *node) { n.config.ClusterCIDRs = nil },
+		},
+		{
+			name: "bridge netfilter off", change: func(n *node) { n.stack.Pods.BridgeNetfilterOff = "call-iptables" },
+			want: "bridge_netfilter_off from pods call-iptables: near near/lb",
 		},
 		{name: "just half a share", change: weights(1, 3)},
 		{name: "under half a share", change: weights(1, 4), want: "weights: web"},

@@ -53,6 +53,8 @@ func (v *view) ask(to netip.Addr, from arrival) (a answer, _ error) {
 		switch typ := m.Data[headType]; {
 		case typ == unix.RTN_LOCAL:
 			a.kind = network.Local
+		case typ == unix.RTN_BROADCAST:
+			a.kind = network.Broadcast
 		case typ == unix.RTN_UNICAST && from.link == 0 && v.family == inet.IPv6 && !a.source.IsValid():
 			a.kind = network.Unreachable // the node has no address to send from
 		case typ == unix.RTN_UNICAST:

@@ -104,7 +104,7 @@ func (g odd) externalAddress(f inet.Family) string {
 	return oneOf(g.Generator,
 		netip.MustParseAddr(ordinary), lab.NodeIP(f), lab.OutsideIP(f), lab.BackendsIP(f), secondAddress(f),
 		lab.LocalIP(f, 6+g.rng.IntN(2)), lab.EndpointIP(f, 100+g.rng.IntN(2)), Unroutable(f).Addr().Next(),
-		netip.MustParseAddr(inet.PerFamily[string]{"239.1.1.1", "ff0e::1"}[f]),
+		netip.MustParseAddr(oneOf(g.Generator, inet.PerFamily[[]string]{{"239.1.1.1", "192.0.2.255"}, {"ff0e::1"}}[f]...)),
 		netip.MustParseAddr(oneOf(g.Generator, g.services...).Spec.ClusterIPs[f]),
 	).String()
 }
@@ -141,9 +141,10 @@ func (g odd) slice(svc *corev1.Service, f inet.Family) *discoveryv1.EndpointSlic
 }
 
 func (g odd) endpointAddress(f inet.Family) string {
-	// An unallocated Service address, a multicast group, and the broadcast address or an unassigned one.
+	// An unallocated Service address, a multicast group, and broadcast or unassigned addresses.
 	special := inet.PerFamily[[]string]{
-		{"10.96.250.250", "239.1.1.1", "255.255.255.255"}, {"fd00:10:96::fafa", "ff0e::1", "100::1"},
+		{"10.96.250.250", "239.1.1.1", "255.255.255.255", "192.0.2.255", "0.0.0.1"},
+		{"fd00:10:96::fafa", "ff0e::1", "100::1", "2001:db8::"},
 	}[f]
 	return oneOf(g.Generator,
 		netip.MustParseAddr(oneOf(g.Generator, special...)), netip.MustParseAddr(special[0]),
