@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/netip"
 	"os"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	corev1 "k8s.io/api/core/v1"
 
 	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
@@ -276,13 +278,21 @@ func (n *ipvsNode) testOddServices(t *testing.T) {
 	n.exporter = n.StartExporter(t, lab.ExporterOptions{NodeName: lab.NodeName, StaleAfter: 30 * time.Second})
 	for round := range rounds {
 		objects := gen.Odd(seed+uint64(round), 25)
+		// For a load balancer at 127.0.0.1, IPVS mode refuses every new connection on loopback, where the lab has its API.
+		for _, o := range objects {
+			if svc, ok := o.(*corev1.Service); ok {
+				status := &svc.Status.LoadBalancer
+				status.Ingress = slices.DeleteFunc(status.Ingress, func(in corev1.LoadBalancerIngress) bool { return in.IP == "127.0.0.1" })
+			}
+		}
 		n.proxy.Freeze()
 		n.Apply(t, objects...)
 		n.proxy.Thaw()
 		n.awaitRest(t, 100+round)
 		// The exporter's blocks would take long to count here, and those of a snapshot count at once.
 		checked := checkSaved(t, takeSnapshot(t, n.Cluster, n.exporter, lab.NodeName))
-		if !strings.HasPrefix(checked[strings.Index(checked, `"healthy"`):], `"healthy": true`) {
+		var report struct{ Healthy bool }
+		if err := json.Unmarshal([]byte(checked), &report); err != nil || !report.Healthy {
 			t.Errorf("seed %d: %s", seed+uint64(round), checked)
 		}
 		n.proxy.Freeze()
