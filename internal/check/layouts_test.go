@@ -32,10 +32,10 @@ func withPlainDNAT(t *testing.T, text string) string {
 // withLocalhostRejects rejects NodePorts on loopback, as the gate KubeProxyNFTablesLocalhostNodePorts does.
 func withLocalhostRejects(t *testing.T, text string, protocols ...string) string {
 	return inEachTable(text, func(table, family string) string {
-		var declarations string
+		var declarations strings.Builder
 		var elements []string
 		for _, protocol := range protocols {
-			declarations += fmt.Sprintf("\tcounter localhost-nodeport-rejected-%[1]s {\n\t\tpackets 0 bytes 0\n\t}\n"+
+			fmt.Fprintf(&declarations, "\tcounter localhost-nodeport-rejected-%[1]s {\n\t\tpackets 0 bytes 0\n\t}\n"+
 				"\tchain localhost-nodeport-reject-%[1]s {\n\t\tcounter name \"localhost-nodeport-rejected-%[1]s\" reject\n\t}\n", protocol)
 			seen := map[string]bool{}
 			for _, key := range regexp.MustCompile(`\b`+protocol+` \. 3\d{4}\b`).FindAllString(table, -1) {
@@ -44,10 +44,10 @@ func withLocalhostRejects(t *testing.T, text string, protocols ...string) string
 				}
 			}
 		}
-		declarations += "\tmap localhost-nodeport-reject-ports {\n\t\ttype inet_proto . inet_service : verdict\n" +
-			"\t\telements = { " + strings.Join(elements, ", ") + " }\n\t}\n"
+		declarations.WriteString("\tmap localhost-nodeport-reject-ports {\n\t\ttype inet_proto . inet_service : verdict\n" +
+			"\t\telements = { " + strings.Join(elements, ", ") + " }\n\t}\n")
 		loopback := map[string]string{"ip": "127.0.0.0/8", "ip6": "::1"}[family]
-		return edit(t, declare(table, declarations), `.* vmap @no-endpoint-nodeports\n`,
+		return edit(t, declare(table, declarations.String()), `.* vmap @no-endpoint-nodeports\n`,
 			fmt.Sprintf("${0}\t\t%s daddr %s meta l4proto . th dport vmap @localhost-nodeport-reject-ports\n", family, loopback))
 	})
 }

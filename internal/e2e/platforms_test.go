@@ -247,11 +247,11 @@ func testSharedMaps(t *testing.T, c *lab.Cluster) {
 		insert rule TABLE masquerading ip6 saddr . ip6 daddr @hairpins masquerade
 		` + element(web, 0, lab.EndpointIP(f, 0)) + element(web, 1, lab.EndpointIP(f, 1)) +
 		element(near, 0, lab.LocalIP(f, 0)) + element(near, 1, lab.LocalIP(f, 0))
-	for _, frontend := range []netip.Addr{web, near} {
-		script += fmt.Sprintf("delete element TABLE service-ips { %[1]v . tcp . 80 }\n"+
+	redirect := func(frontend netip.Addr) string {
+		return fmt.Sprintf("delete element TABLE service-ips { %[1]v . tcp . 80 }\n"+
 			"add element TABLE service-ips { %[1]v . tcp . 80 : goto lb-2-endpoints }\n", frontend)
 	}
-	n.damage(t, f, script, "")
+	n.damage(t, f, script+redirect(web)+redirect(near), "")
 	n.requireWebWorks(t, f)
 	staysClean(t, n)
 
