@@ -54,7 +54,7 @@ func startNode(t *testing.T) *scriptedNode {
 	name, ports := service.Name{Namespace: "secret", Name: "cart"}, []service.Port{{Protocol: inet.TCP, Port: 80}}
 	n.changes = []service.Change{
 		{Service: &service.Service{Name: name, Ports: ports, ClusterIPs: inet.PerFamily[netip.Addr]{netip.MustParseAddr("10.96.0.1")}}},
-		{Slice: &service.Slice{Name: "a", Service: name, Ports: ports, Endpoints: []service.Endpoint{{Addr: netip.MustParseAddr("10.0.0.1"), Ready: true}}}},
+		{Slice: &service.Slice{Name: "a", Service: name, Ports: ports, Endpoints: []service.Endpoint{{Addr: netip.MustParseAddr("10.0.0.1"), Ready: true, HasNode: true}}}},
 	}
 	n.write("10.0.0.1", "ACCEPT")
 	n.probe = New(Options{

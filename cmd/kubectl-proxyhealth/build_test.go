@@ -36,7 +36,7 @@ func TestExporterCarriesNoneOfThePlugin(t *testing.T) {
 func TestPluginIsPortable(t *testing.T) {
 	for _, goos := range []string{"linux", "darwin", "windows"} {
 		own := goTool(t, goos, "list", "-deps", "-f", "{{if and .Module .Module.Main}}{{.Name}}{{end}}", "./cmd/kubectl-proxyhealth")
-		if own != "buildinfo\nfleet\nmain\n" {
+		if own != "buildinfo\nshell\nfleet\nmain\n" {
 			t.Errorf("on %s it has the packages %q", goos, own)
 		}
 		if lab.Long() {

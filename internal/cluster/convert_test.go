@@ -42,6 +42,7 @@ func TestService(t *testing.T) {
 		Ingress:      []service.Ingress{{Addr: addr("192.0.2.3")}, {Addr: addr("2001:db8::3"), Proxied: true}},
 		SourceRanges: []netip.Prefix{prefix("10.0.0.0/8"), prefix("2001:db8::/32"), prefix("192.0.2.0/24")},
 		Affinity:     3 * time.Hour, InternalLocal: true, ExternalLocal: true, Exposed: true, HintsEnabled: true, HeadlessLabel: true,
+		HasSelector: true,
 	}, Service(parse[corev1.Service](t, `
 metadata:
   namespace: shop
@@ -49,6 +50,7 @@ metadata:
   labels: {service.kubernetes.io/headless: ""}
   annotations: {service.kubernetes.io/topology-mode: Auto}
 spec:
+  selector: {app: cart}
   type: LoadBalancer
   clusterIP: fd00::9
   clusterIPs: ["fd00::9", 10.96.0.9]
@@ -84,16 +86,19 @@ func TestSlice(t *testing.T) {
 		Name: "cart-1", Service: service.Name{Namespace: "shop", Name: "cart"}, Family: inet.IPv4,
 		Ports: []service.Port{{Protocol: inet.TCP, Port: 8080}, {Name: "dns", Protocol: inet.UDP, Port: 53}},
 		Endpoints: []service.Endpoint{
-			{Addr: addr("10.0.0.1"), Ready: true, Serving: true, Local: true, HasNodeHints: true, ForThisNode: true, Zones: "a,b"},
-			{Addr: addr("10.0.0.10"), Serving: true, HasNodeHints: true},
+			{Addr: addr("10.0.0.1"), Ready: true, Serving: true, HasNode: true, Local: true, HasNodeHints: true, ForThisNode: true, Zones: "a,b"},
+			{Addr: addr("10.0.0.10"), Serving: true, HasNode: true, HasNodeHints: true},
 			{Addr: addr("10.0.0.3"), Terminating: true},
 		},
-		Triggered: time.Date(2025, 1, 2, 2, 4, 5, 5e8, time.UTC), OtherProxyLabel: true,
+		Triggered: time.Date(2025, 1, 2, 2, 4, 5, 5e8, time.UTC), OtherProxyLabel: true, Managed: true,
 	}, Slice(parse[discoveryv1.EndpointSlice](t, `
 metadata:
   namespace: shop
   name: cart-1
-  labels: {kubernetes.io/service-name: cart, service.kubernetes.io/service-proxy-name: other}
+  labels:
+    kubernetes.io/service-name: cart
+    service.kubernetes.io/service-proxy-name: other
+    endpointslice.kubernetes.io/managed-by: endpointslice-controller.k8s.io
   annotations: {endpoints.kubernetes.io/last-change-trigger-time: "2025-01-02T03:04:05.5+01:00"}
 addressType: IPv4
 ports: [{name: "", port: 8080}, {name: dns, port: 53, protocol: UDP}, {port: 1}, {name: nil}, {name: zero, port: 0}]

@@ -22,13 +22,13 @@ const (
 	FieldSrc
 	FieldProtocol
 	FieldPort
-	// FieldNumber is a [Pick]'s random number, which alone is host-endian. It only ever ends a key.
-	FieldNumber
 	// These are only ever the whole key of an anonymous set: nf_tables' bit for the
 	// connection's state, and an interface's name padded to 16 bytes.
 	FieldState
 	FieldInName
 	FieldOutName
+	// FieldNumber is a [Pick]'s random number, which alone is host-endian. It only ever ends a key.
+	FieldNumber
 )
 
 // Lookup is a search of a set for a key made of packet fields.
