@@ -3,6 +3,7 @@ package compare
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -22,6 +23,9 @@ type story struct {
 	in         Input
 	got        Summary
 	samples    []time.Duration
+	node       service.Node
+	// more holds further rules for the nat table.
+	more string
 }
 
 func cart(protocol inet.Protocol) *service.Service {
@@ -65,7 +69,8 @@ func (s *story) write(endpoint byte) *story {
 -A PREROUTING -j KUBE-SERVICES
 -A OUTPUT -j KUBE-SERVICES
 -A KUBE-SERVICES -d 10.96.0.1/32 -p tcp --dport 80 -j DNAT --to-destination 10.0.0.%d:80
-COMMIT`, endpoint))
+%s
+COMMIT`, endpoint, s.more))
 	if err != nil {
 		s.Fatal(err)
 	}
@@ -75,7 +80,7 @@ COMMIT`, endpoint))
 
 func (s *story) compare() *story {
 	s.rules.Status.AsOf = s.now
-	s.in.Snapshot = &snapshot.Snapshot{At: s.now, API: snapshot.API{Given: true, Synced: true, Node: &service.Node{}}}
+	s.in.Snapshot = &snapshot.Snapshot{At: s.now, API: snapshot.API{Given: true, Synced: true, Node: new(s.node)}}
 	s.in.Rules[inet.IPv4] = []snapshot.Rules{s.rules}
 	s.got = s.Compare(s.in)
 	s.samples = append(s.samples, s.got.Programmed...)
@@ -258,4 +263,28 @@ func TestStaleUDPFlows(t *testing.T) {
 	s.wait(time.Hour)
 	expect("long after the deletion", second, true)
 	expect("long after the deletion", dst, false)
+}
+
+func TestAnExternalAddressOfTheNodeIsLeftToANodePort(t *testing.T) {
+	s := newStory(t)
+	s.node.Addresses = []netip.Addr{netip.MustParseAddr("192.0.2.10"), netip.MustParseAddr("203.0.113.10")}
+	shop, tenant := cart(inet.TCP), cart(inet.TCP)
+	shop.Ports[0].NodePort = 30080
+	tenant.Name.Name, tenant.ClusterIPs[inet.IPv4] = "tenant", netip.MustParseAddr("10.96.0.2")
+	tenant.Ports[0].Port, tenant.ExternalIPs = 30080, s.node.Addresses[1:]
+	s.Apply(service.Change{At: s.tick(), Service: shop})
+	s.Apply(service.Change{At: s.tick(), Service: tenant})
+	wrong := func() bool {
+		return slices.ContainsFunc(s.compare().got.Mismatches, func(m *Mismatch) bool { return m.Frontend.Addr == tenant.ExternalIPs[0] })
+	}
+	if !wrong() {
+		t.Error("with no rule at all, the external IP is not wrong")
+	}
+	s.more = "-A KUBE-SERVICES -m addrtype --dst-type LOCAL -p tcp --dport 30080 -j DNAT --to-destination 10.0.0.1:80"
+	if s.write(1); wrong() {
+		t.Error("the external IP has no endpoints, and is wrong for being served as a NodePort")
+	}
+	if s.Apply(service.Change{At: s.tick(), Deleted: true, Service: tenant}); wrong() {
+		t.Error("the external IP is deleted, and is wrong for being served as a NodePort")
+	}
 }

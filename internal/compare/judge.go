@@ -2,6 +2,7 @@ package compare
 
 import (
 	"cmp"
+	"slices"
 	"time"
 
 	"proxyhealth_exporter/internal/dataplane"
@@ -62,7 +63,7 @@ func (c *Comparison) examine(fr *frontend, p *pass) finding {
 	f.question = c.question(fr, row)
 
 	switch {
-	case c.exempt(fr) || row.Actual.Untraceable != nil:
+	case c.exempt(fr) || row.Actual.Untraceable != nil || c.meetsNodePort(fr):
 	case len(fr.wants) == 0 && row.Actual.Redundant && c.wanted.clusterIPs[fr.Addr] > 0:
 		// nftables mode rejects every other port of a ClusterIP anyway.
 	case p.view == Listed:
@@ -71,6 +72,18 @@ func (c *Comparison) examine(fr *frontend, p *pass) finding {
 		f.diff = service.Inspect(row.Actual, row.Owner.Kind)
 	}
 	return f
+}
+
+// meetsNodePort reports whether a NodePort's rules may take a frontend's traffic, on an address of the node where
+// NodePorts aren't checked. On the others the NodePort has a claim of its own, and either Service's rules are right.
+func (c *Comparison) meetsNodePort(fr *frontend) bool {
+	site := &c.kernel.site
+	if len(site.NodePortAddrs) == 0 || slices.Contains(site.NodePortAddrs, fr.Addr) ||
+		!fr.Addr.IsLoopback() && !slices.Contains(site.Local, fr.Addr) {
+		return false
+	}
+	row := c.kernel.inUse().tracer.Peek(service.Frontend{Addr: site.NodePortAddrs[0], Port: fr.Port, Protocol: fr.Protocol})
+	return row != nil && row.Declared && row.Owner.Kind == service.NodePort
 }
 
 func (c *Comparison) question(fr *frontend, row *trace.Row) service.Question {

@@ -42,6 +42,7 @@ func TestOddServices(t *testing.T) {
 	}
 	const staleAfter = roomyStaleAfter
 	c := lab.New(t)
+	c.Apply(t, gen.OddNode())
 	layouts := []func(lab.TB, string) *lab.Cluster{c.AddWiredNode, c.AddRoutedNode}
 	var nodes group
 	for i, p := range proxies {

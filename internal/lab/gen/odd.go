@@ -21,6 +21,16 @@ func Unroutable(f inet.Family) netip.Prefix {
 // secondAddress returns the node's address on the link to the other node.
 func secondAddress(f inet.Family) netip.Addr { return lab.BackendsIP(f).Prev() }
 
+// OddNode returns the lab's Node, with its second addresses as external ones.
+func OddNode() *corev1.Node {
+	node := lab.Node(lab.NodeName)
+	for _, f := range inet.Families() {
+		node.Status.Addresses = append(node.Status.Addresses,
+			corev1.NodeAddress{Type: corev1.NodeExternalIP, Address: secondAddress(f).String()})
+	}
+	return node
+}
+
 // Odd returns Services without selectors, and slices, that the API accepts from any namespace's owner although no
 // controller would write them. Endpoints are frontends, the node itself, unroutable, or their own Service. External
 // addresses are pods', the node's, or other Services'. Each Service keeps its name and ClusterIPs from seed to seed.
