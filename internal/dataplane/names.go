@@ -75,6 +75,10 @@ func EnforcesSourceRanges(chain string) bool {
 	return chain == ipvsRangesChain || chain == ipvsOutputChain
 }
 
+// BarsNodeClients reports whether a chain is the one of those that drops for the frontend's sake after IPVS has
+// translated the packet.
+func BarsNodeClients(chain string) bool { return chain == ipvsOutputChain }
+
 // GuardsServiceRange reports whether a chain is the one in which nftables mode stops all traffic
 // to the Service range that no Service has taken.
 func GuardsServiceRange(chain string) bool { return chain == "cluster-ips-check" }

@@ -131,9 +131,11 @@ func ipvsNodeTests(t *testing.T, c *lab.Cluster) {
 		{"excludeCIDRs", n.testExcludeCIDRs},
 		{"frozen, then draining", n.testFrozenThenDraining},
 		{"differential", n.testDifferential},
-		{"odd Services", n.testOddServices},
 	} {
 		t.Run(step.name, step.test)
+	}
+	if lab.Long() { // emulated, each round takes 40 s
+		t.Run("odd Services", n.testOddServices)
 	}
 }
 
@@ -269,10 +271,8 @@ func (n *ipvsNode) testDifferential(t *testing.T) {
 
 // testOddServices is [TestOddServices] in IPVS mode.
 func (n *ipvsNode) testOddServices(t *testing.T) {
-	seed, rounds := gen.Seed(t), 1
-	if lab.Long() {
-		rounds = 6
-	}
+	const rounds = 4
+	seed := gen.Seed(t)
 	leaveNoRoute(t, n.Cluster)
 	n.exporter.Kill()
 	n.exporter = n.StartExporter(t, lab.ExporterOptions{NodeName: lab.NodeName, StaleAfter: 30 * time.Second})

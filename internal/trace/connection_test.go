@@ -362,6 +362,9 @@ func TestIPVS(t *testing.T) {
 		{name: "a frontend that Services with either policy share", edits: "flush KUBE-LOAD-BALANCER-LOCAL", change: func(n *node) {
 			n.services["empty"].Ingress = append(n.services["empty"].Ingress, n.services["near"].Ingress...)
 		}},
+		{name: "source ranges, and an endpoint that is a Service's address", change: func(n *node) {
+			n.ipvs.Local = append(n.ipvs.Local, addr("10.244.2.5"))
+		}},
 		{name: "a version that lets the node in", edits: "-D KUBE-IPVS-OUT-FILTER"},
 		{
 			name: "no detection", edits: "-R ! -s \\S+ (.*) dst,dst => $1 src,dst",

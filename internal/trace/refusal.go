@@ -56,7 +56,7 @@ func pickedByTerms(terms []ruleset.Term) (by picked) {
 // refusal returns why the current rule stops a translated packet, or zero if that isn't for a Service's address.
 func (w *walker) refusal(f *frame, p *packet) service.Why {
 	switch {
-	case p.reply || p.translated == untranslated:
+	case p.reply || p.translated == untranslated || dataplane.BarsNodeClients(f.chain.Name):
 	case p.picked&byPort != 0 && (p.picked&byAddress != 0 || w.isLocal(p)):
 		return service.IsFrontend
 	case w.backend == dataplane.BackendIPVS && (w.isBound(p.Dst) || w.hasVirtualServer(p.Key)):
