@@ -13,7 +13,7 @@ import (
 	"github.com/prometheus/common/expfmt"
 
 	"proxyhealth_exporter/internal/capture"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/verdict"
 )

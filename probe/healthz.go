@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/explain"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/report"
 )
 

@@ -8,7 +8,7 @@ import (
 
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/explain"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/verdict"

@@ -9,13 +9,13 @@ import (
 	"sync"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/conntrack"
 	"proxyhealth_exporter/internal/kubeproxy"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/snapshot"
 	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/verdict"
 )

@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/ruletext"
 )
 

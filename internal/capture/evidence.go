@@ -6,9 +6,9 @@ import (
 
 	"proxyhealth_exporter/internal/iptsave"
 	"proxyhealth_exporter/internal/kernel/nft"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/ruletext"
-	"proxyhealth_exporter/internal/snapshot"
 )
 
 // Evidence is a snapshot, with the rules as the kernel and its tools gave them.

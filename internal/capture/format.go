@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/network"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/source"
 )
 

@@ -14,9 +14,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"proxyhealth_exporter/internal/cluster"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/snapshot"
 )
 
 // A snapshot keeps objects in the API's form, which Kubernetes keeps stable. They are built up from

@@ -6,8 +6,8 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // notePartial records where the dumps show that they leave out some of kube-proxy's rules.

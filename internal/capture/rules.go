@@ -10,11 +10,11 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/iptsave"
 	"proxyhealth_exporter/internal/kernel/nft"
-	"proxyhealth_exporter/internal/ruleset"
-	"proxyhealth_exporter/internal/snapshot"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/node/snapshot"
 )
 
 // file is a dump's path and its text in UTF-8.

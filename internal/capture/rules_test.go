@@ -9,10 +9,10 @@ import (
 	"strings"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
-	"proxyhealth_exporter/internal/ruleset"
-	"proxyhealth_exporter/internal/snapshot"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/node/snapshot"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

@@ -22,13 +22,13 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/ipvs"
 	"proxyhealth_exporter/internal/kubeproxy"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/snapshot"
 	"proxyhealth_exporter/internal/verdict"
 )
 

@@ -18,8 +18,8 @@ import (
 	"github.com/prometheus/common/version"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/ipvs"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // member is one file in a snapshot.

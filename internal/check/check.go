@@ -12,11 +12,11 @@ import (
 
 	"proxyhealth_exporter/config"
 	"proxyhealth_exporter/internal/explain"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/conntrack"
 	"proxyhealth_exporter/internal/live"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/source"

@@ -11,8 +11,8 @@ import (
 	"proxyhealth_exporter/config"
 	"proxyhealth_exporter/internal/capture"
 	"proxyhealth_exporter/internal/live"
+	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/snapshot"
 	"proxyhealth_exporter/internal/source"
 )
 

@@ -18,11 +18,11 @@ import (
 
 	"proxyhealth_exporter/config"
 	"proxyhealth_exporter/internal/capture"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nft"
 	"proxyhealth_exporter/internal/kubeproxy"
-	"proxyhealth_exporter/internal/ruleset"
-	"proxyhealth_exporter/internal/snapshot"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/verdict"
 )

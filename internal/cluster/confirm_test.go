@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/service"
 )
 

@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // These tests run the whole exporter, each on a node of its own, beside a real kube-proxy.

@@ -19,8 +19,8 @@ import (
 
 	"k8s.io/client-go/rest"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/service"
 )
 

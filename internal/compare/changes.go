@@ -7,7 +7,7 @@ import (
 
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/kubeproxy"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 const (

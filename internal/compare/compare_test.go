@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/iptsave"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/snapshot"
 )
 
 // story drives a comparison of one Service with one endpoint, a second at a time.

@@ -9,11 +9,11 @@ import (
 	"slices"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/network"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/snapshot"
 )
 
 // Input is everything that a comparison needs beside the API's changes.

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/trace"
 )

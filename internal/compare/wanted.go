@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/service"
 )
 

@@ -4,7 +4,7 @@ import (
 	"iter"
 	"strings"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // RawChain is an iptables chain whose rules are not decoded yet, in text or in the kernel's own form.

@@ -4,7 +4,7 @@ import (
 	"iter"
 	"slices"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // maxInterfaceJumps tells a firewall with a few zones from a policy engine with a chain for each pod.

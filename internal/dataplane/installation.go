@@ -4,8 +4,8 @@ import (
 	"net/netip"
 	"slices"
 
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Installation is one backend's tables for one family.

@@ -1,6 +1,6 @@
 package dataplane
 
-import "proxyhealth_exporter/internal/inet"
+import "proxyhealth_exporter/internal/node/inet"
 
 // IPSets returns the names of the ipsets that IPVS mode keeps for a family.
 // A prefix would not do: kube-router's sets start with KUBE- too.

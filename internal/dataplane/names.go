@@ -8,8 +8,8 @@ package dataplane
 import (
 	"strings"
 
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Backend is a place where kube-proxy can keep its rules.

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"strings"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Pool lets rules share what tens of thousands of them have alike. The zero value is ready to use.

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // IPVSDevice is the interface to which IPVS mode binds Service addresses.

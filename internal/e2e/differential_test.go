@@ -9,9 +9,9 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/gen"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // diffHidden moves kube-proxy's metrics port, so the exporter cannot learn its version or settings.

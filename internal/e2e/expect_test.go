@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // only returns a guard that allows each family these states and no other.

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 func explainCheck(t *testing.T, c *lab.Cluster, code int, phrases []string, args ...string) {

@@ -9,8 +9,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // faultServices returns "web", "fenced" with source ranges, and "sticky" with affinity.

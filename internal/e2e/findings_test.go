@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // familyStatus is what /status and `check --output=json` say is wrong with a family.

@@ -16,9 +16,9 @@ import (
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/gen"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 func ipvsStaysUnloaded(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // A match is one test of a packet, as iptables and as nft spell it.

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // A site is a rule, or an element of a named set or map, as its tool prints it.

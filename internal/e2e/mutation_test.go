@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/gen"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // A mutationPlan is how many mutations of each kind one family of one backend gets.

@@ -11,9 +11,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/gen"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 func leaveNoRoute(t *testing.T, c *lab.Cluster) {

@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // TestQuietChurn changes Services far faster than kube-proxy syncs, so the kernel is hardly ever right.

@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 func TestReadersUnderFaults(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // restartCommand is how a remedy restarts kube-proxy. The lab has no pods, so it restarts the process.

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // sendInvalid has the node forward TCP segments with both SYN and FIN, which

@@ -14,9 +14,9 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/vm"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // takeSnapshot runs the snapshot command beside an exporter, and returns the file.

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // agreeWithKernel makes a real connection for each trace. Its fate must be one of the trace's branches, and the rules

@@ -10,9 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/vm"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // vmClockJumps runs in the guest, whose wall clock is the test's to set. A young

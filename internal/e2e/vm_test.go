@@ -8,9 +8,9 @@ import (
 	"net/netip"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/vm"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // vmGuest boots a virtual machine and runs the calling test in it. There, it

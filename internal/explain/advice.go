@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/remedy"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"

@@ -6,8 +6,8 @@ import (
 
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
 )
 

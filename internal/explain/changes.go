@@ -8,9 +8,9 @@ import (
 
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/ruleset"
 )
 
 type edit struct {

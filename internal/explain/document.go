@@ -10,7 +10,7 @@ import (
 
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/remedy"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"

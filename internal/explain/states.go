@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/trace"

@@ -9,7 +9,7 @@ import (
 
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/follow"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/trace"

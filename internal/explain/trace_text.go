@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/follow"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/trace"

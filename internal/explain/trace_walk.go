@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/follow"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/trace"
 )

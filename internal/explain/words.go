@@ -10,7 +10,7 @@ import (
 	"time"
 	"unicode"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/service"
 )
 

@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/trace"
 )

@@ -6,10 +6,10 @@ import (
 	"slices"
 
 	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/snapshot"
 	"proxyhealth_exporter/internal/trace"
 	"proxyhealth_exporter/internal/verdict"
 )

@@ -11,7 +11,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // LineError is a problem at a line of the input.

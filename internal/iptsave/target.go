@@ -10,7 +10,7 @@ import (
 	"go4.org/netipx"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 func (p *ruleParser) target(head option, options []option) error {

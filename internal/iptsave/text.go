@@ -3,7 +3,7 @@ package iptsave
 import (
 	"github.com/cespare/xxhash/v2"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/ruletext"
 )
 

@@ -14,7 +14,7 @@ import (
 	"net/http"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // The API server's bearer tokens. Each but the first is bound to

@@ -3,7 +3,7 @@ package lab
 import (
 	"strings"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Backend is where kube-proxy writes. Its values are those of the exporter's label.

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // StaleAfter is the lab's default for --health.stale-after.

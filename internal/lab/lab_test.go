@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // The cluster's address ranges, as Kubernetes flags take them.

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"syscall"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // kube-proxy's default addresses, on the node.

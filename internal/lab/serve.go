@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // A server is a listening socket. It answers only during a [Cluster.Call].

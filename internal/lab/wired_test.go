@@ -6,8 +6,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Other tests take these connections for the truth, so this one holds them to what is known of kube-proxy.

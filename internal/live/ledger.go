@@ -5,12 +5,12 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfacct"
 	"proxyhealth_exporter/internal/kubeproxy"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/ruleset"
-	"proxyhealth_exporter/internal/snapshot"
 	"proxyhealth_exporter/internal/source"
 )
 

@@ -5,9 +5,9 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfacct"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 func TestUnknownGetsOnlyWhatNoFamilyCanClaim(t *testing.T) {

@@ -4,9 +4,9 @@ import (
 	"testing"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/gen"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Every rule that a real kube-proxy writes, for Services with every feature, is worded as its tool words it.

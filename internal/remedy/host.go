@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/network"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/shell"
 )

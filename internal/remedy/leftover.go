@@ -6,7 +6,7 @@ import (
 
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/verdict"

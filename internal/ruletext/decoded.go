@@ -7,8 +7,8 @@ import (
 
 	"go4.org/netipx"
 
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Element words a map's element as nft lists it. Its key is made of the given fields, or with none is a random number.

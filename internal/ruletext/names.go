@@ -3,8 +3,8 @@ package ruletext
 import (
 	"regexp"
 
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 var nftName = regexp.MustCompile(`^[A-Za-z_.][A-Za-z0-9/_.-]*$`)

@@ -12,7 +12,7 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Chain holds each rule's line, by its Sum.

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"testing"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 type failing struct{ calls int }

@@ -3,7 +3,7 @@ package service
 import (
 	"slices"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Cause is what blocks a frontend although kube-proxy's rules are right.

@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Claim is a Service's call on a frontend.

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/network"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/network"
 )
 
 // endpoints makes a slice from words such as "1 2:local,term": endpoint numbers and their traits.

@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Reason is why a frontend is wrong.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Name identifies a Service or an EndpointSlice.

@@ -4,8 +4,8 @@ import (
 	"net/netip"
 	"slices"
 
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/network"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/network"
 )
 
 // Facts is what has been learnt about the node and its kube-proxy.

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // addrs makes addresses of 192.0.2.0/24 from their last bytes. It never returns nil.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Frontend is a destination that clients use. A NodePort is one frontend for

@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"strings"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Target is what a person asks about: a Service or an address, perhaps narrowed to a port and a protocol.

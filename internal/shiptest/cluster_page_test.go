@@ -8,9 +8,9 @@ import (
 	"testing"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/kubelets"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 const (

@@ -6,9 +6,9 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 
-	"proxyhealth_exporter/internal/cow"
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/cow"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // dep is a digest of something that a trace looked at. When that changes the

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/network"
+	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/service"
 )
 

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // purpose is what an index is for. Each leaves out the rules that can't matter to it.

@@ -17,8 +17,8 @@ import (
 	"go4.org/netipx"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/network"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/service"
 )
 

@@ -3,7 +3,7 @@ package trace
 import (
 	"net/netip"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/service"
 )
 

@@ -6,8 +6,8 @@ import (
 
 	"go4.org/netipx"
 
-	"proxyhealth_exporter/internal/network"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/service"
 )
 

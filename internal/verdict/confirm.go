@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/source"
 )

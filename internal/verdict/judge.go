@@ -7,9 +7,9 @@ import (
 
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/snapshot"
 )
 
 // MaxDefaultStaleAfter is the most that kube-proxy's sync period can raise stale-after to.

@@ -6,7 +6,7 @@ import (
 	"log/slog"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/poll"
 	"proxyhealth_exporter/internal/source"
 )

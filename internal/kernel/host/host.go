@@ -18,9 +18,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nlsock"
-	"proxyhealth_exporter/internal/network"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/poll"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/source"

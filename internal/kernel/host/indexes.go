@@ -3,7 +3,7 @@ package host
 import (
 	"slices"
 
-	"proxyhealth_exporter/internal/network"
+	"proxyhealth_exporter/internal/node/network"
 )
 
 // indexesIn returns the indexes of a stack's shared interfaces. nft's iif and oif tests hold an index, not a name.

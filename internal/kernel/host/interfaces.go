@@ -12,9 +12,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nlsock"
-	"proxyhealth_exporter/internal/network"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/network"
 )
 
 // HasInterface reports whether a network interface exists. Unlike package net it

@@ -8,7 +8,7 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // piece is the addresses from first up to the next piece's. The same routes and rules cover them all.

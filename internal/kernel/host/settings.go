@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nlsock"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // From linux/netconf.h.

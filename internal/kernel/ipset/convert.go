@@ -6,7 +6,7 @@ import (
 
 	"go4.org/netipx"
 
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Type is a kind of set, as the ipset tool names it.

@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/kernel/nlsock"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // From linux/netfilter/ipset/ip_set.h.

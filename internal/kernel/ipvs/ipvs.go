@@ -13,12 +13,12 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/host"
 	"proxyhealth_exporter/internal/kernel/ipset"
 	"proxyhealth_exporter/internal/kernel/nlsock"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/poll"
-	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/source"
 )
 

@@ -13,11 +13,11 @@ import (
 
 	"github.com/cloudflare/ipvs"
 
-	"proxyhealth_exporter/internal/cow"
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/ipset"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/cow"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // These test the logic alone. The virtual machine's tests read a real IPVS.

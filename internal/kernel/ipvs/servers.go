@@ -11,8 +11,8 @@ import (
 
 	"github.com/cloudflare/ipvs"
 
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // serverLister is the part of the library that is used. It gives os.ErrNotExist for an empty list.

@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 func byAddress() []ruleset.Field { return []ruleset.Field{ruleset.FieldDst} }

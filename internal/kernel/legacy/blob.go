@@ -10,7 +10,7 @@ import (
 
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/kernel/nft"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/kernel/nft"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // layout is a blob divided into chains. It lasts as long as the blob, and its slices can then serve the next.

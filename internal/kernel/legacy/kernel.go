@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/source"
 )
 

@@ -10,9 +10,9 @@ import (
 	"sync"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/poll"
-	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/source"
 )
 

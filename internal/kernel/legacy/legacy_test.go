@@ -13,11 +13,11 @@ import (
 	"testing"
 	"time"
 
-	"proxyhealth_exporter/internal/cow"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/iptsave"
 	"proxyhealth_exporter/internal/lab"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/cow"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/ruletext"
 )
 

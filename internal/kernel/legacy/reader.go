@@ -8,10 +8,10 @@ import (
 	"slices"
 	"time"
 
-	"proxyhealth_exporter/internal/cow"
 	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/node/cow"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/poll"
-	"proxyhealth_exporter/internal/ruleset"
 	"proxyhealth_exporter/internal/source"
 )
 

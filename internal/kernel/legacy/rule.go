@@ -6,8 +6,8 @@ import (
 	"net"
 	"net/netip"
 
-	"proxyhealth_exporter/internal/inet"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // The IPT_INV_* flags, which IPv6 shares.

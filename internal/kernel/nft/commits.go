@@ -8,7 +8,7 @@ import (
 
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/kernel/nfnl"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 const (

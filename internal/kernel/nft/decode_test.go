@@ -11,10 +11,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/iptsave"
 	"proxyhealth_exporter/internal/kernel/nfnl"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 func TestNativeRules(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // longChain is the number of rules from which a chain is worth sparing a search or a copy.

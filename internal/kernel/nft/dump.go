@@ -10,11 +10,11 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/cow"
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfnl"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/cow"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/source"
 )
 

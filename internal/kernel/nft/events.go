@@ -9,7 +9,7 @@ import (
 
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/kernel/nfnl"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // errOutOfStep means that events can no longer keep the copy right, and only a new dump can.

@@ -5,9 +5,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kernel/nfnl"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Extension is an x_tables match or target. Its payload is the same under legacy iptables as under iptables-nft.

@@ -17,7 +17,7 @@ import (
 
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/nftext"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // savedLine is one netlink message in a saved ruleset. docs/snapshot.md describes the format,

@@ -1,10 +1,10 @@
 package nft
 
 import (
-	"proxyhealth_exporter/internal/cow"
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/kernel/nfnl"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/cow"
+	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // table is the working copy of one kernel table.

@@ -15,7 +15,7 @@ import (
 	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/kernel/nlsock"
 	"proxyhealth_exporter/internal/nftext"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/ruletext"
 )
 

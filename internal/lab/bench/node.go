@@ -6,8 +6,8 @@ import (
 	"strings"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // usualSyncPeriod undoes the lab's shortening of kube-proxy's minimum sync period.

@@ -8,8 +8,8 @@ import (
 	"regexp"
 	"strings"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // trace prints the trace of a pod's IPv6 connection to a Service, which must go wrong.

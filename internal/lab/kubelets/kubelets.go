@@ -18,8 +18,8 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Cluster is a control plane with its scheduler and controller manager, and its nodes.

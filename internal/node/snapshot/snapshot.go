@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/inet"
 	"proxyhealth_exporter/internal/kubeproxy"
-	"proxyhealth_exporter/internal/network"
-	"proxyhealth_exporter/internal/ruleset"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/source"

@@ -11,7 +11,7 @@ import (
 	"slices"
 	"strings"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Host is the network of one node.

@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"time"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Rule applies its Action to a packet that passes all its Terms, in order.

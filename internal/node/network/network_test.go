@@ -6,7 +6,7 @@ import (
 	"reflect"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 func addr(s string) netip.Addr { return netip.MustParseAddr(s) }

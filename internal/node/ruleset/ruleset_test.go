@@ -7,7 +7,7 @@ import (
 	"slices"
 	"testing"
 
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 func key(dst string, port uint16, src string) Key {

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"time"
 
-	"proxyhealth_exporter/internal/cow"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/cow"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Field is one part of a set's key. Keys are laid out as nf_tables does it:

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"proxyhealth_exporter/internal/cow"
-	"proxyhealth_exporter/internal/inet"
+	"proxyhealth_exporter/internal/node/cow"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/source"
 )
 
