@@ -11,8 +11,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/testutil"
 
 	"proxyhealth_exporter/internal/compare"
-	kernel "proxyhealth_exporter/internal/kernel/conntrack"
-	"proxyhealth_exporter/internal/kubeproxy"
+	kernel "proxyhealth_exporter/internal/read/kernel/conntrack"
+	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/verdict"

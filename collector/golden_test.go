@@ -12,8 +12,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/common/expfmt"
 
-	"proxyhealth_exporter/internal/capture"
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/read/capture"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/verdict"
 )

@@ -9,8 +9,8 @@ import (
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/explain"
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/verdict"
 )
 

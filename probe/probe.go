@@ -9,14 +9,14 @@ import (
 	"sync"
 	"time"
 
-	"proxyhealth_exporter/internal/kernel/conntrack"
-	"proxyhealth_exporter/internal/kubeproxy"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/snapshot"
+	"proxyhealth_exporter/internal/read/kernel/conntrack"
+	"proxyhealth_exporter/internal/read/kubeproxy"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/verdict"
 )
 
@@ -30,7 +30,7 @@ const (
 	restFactor       = 10
 )
 
-// node is what the probe needs of internal/live's Node.
+// node is what the probe needs of internal/read/live's Node.
 type node interface {
 	Snapshot() *snapshot.Snapshot
 	Wake() source.Bell

@@ -17,17 +17,17 @@ import (
 
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/explain"
-	"proxyhealth_exporter/internal/iptsave"
-	"proxyhealth_exporter/internal/kernel/conntrack"
-	"proxyhealth_exporter/internal/kubeproxy"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/node/snapshot"
+	"proxyhealth_exporter/internal/read/iptsave"
+	"proxyhealth_exporter/internal/read/kernel/conntrack"
+	"proxyhealth_exporter/internal/read/kubeproxy"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/verdict"
 )
 

@@ -12,14 +12,14 @@ import (
 
 	"proxyhealth_exporter/config"
 	"proxyhealth_exporter/internal/explain"
-	"proxyhealth_exporter/internal/kernel/conntrack"
-	"proxyhealth_exporter/internal/live"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/kernel/conntrack"
+	"proxyhealth_exporter/internal/read/live"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/verdict"
 	"proxyhealth_exporter/probe"
 )

@@ -17,13 +17,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/config"
-	"proxyhealth_exporter/internal/capture"
-	"proxyhealth_exporter/internal/kernel/nft"
-	"proxyhealth_exporter/internal/kubeproxy"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/node/snapshot"
-	"proxyhealth_exporter/internal/source"
+	"proxyhealth_exporter/internal/read/capture"
+	"proxyhealth_exporter/internal/read/kernel/nft"
+	"proxyhealth_exporter/internal/read/kubeproxy"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/verdict"
 )
 

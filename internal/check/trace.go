@@ -9,9 +9,9 @@ import (
 	"proxyhealth_exporter/internal/explain"
 	"proxyhealth_exporter/internal/follow"
 	"proxyhealth_exporter/internal/node/snapshot"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/ruletext"
-	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/verdict"
 )
 

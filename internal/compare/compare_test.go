@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/iptsave"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/snapshot"
+	"proxyhealth_exporter/internal/read/iptsave"
 	"proxyhealth_exporter/internal/service"
 )
 

@@ -11,10 +11,10 @@ import (
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/remedy"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/verdict"
 )
 

@@ -9,9 +9,9 @@ import (
 
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/trace"
 	"proxyhealth_exporter/internal/verdict"
 )

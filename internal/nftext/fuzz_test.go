@@ -7,10 +7,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/kernel/nfnl"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/nftext"
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/read/kernel/nfnl"
 )
 
 // seed adds the rules in a namespace, one for each length, each with the first set that it looks up.

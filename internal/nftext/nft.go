@@ -8,7 +8,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/kernel/nfnl"
+	"proxyhealth_exporter/internal/read/kernel/nfnl"
 )
 
 // NFT returns the rule's line in "nft --stateless list ruleset".

@@ -9,7 +9,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/kernel/nfnl"
+	"proxyhealth_exporter/internal/read/kernel/nfnl"
 )
 
 // action words the statements that neither test nor assign.

@@ -6,7 +6,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/kernel/nfnl"
+	"proxyhealth_exporter/internal/read/kernel/nfnl"
 )
 
 // operand is what a register holds: a field of the packet, or a constant.

@@ -15,7 +15,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/kernel/nfnl"
+	"proxyhealth_exporter/internal/read/kernel/nfnl"
 )
 
 // Rule is a rule as the kernel sends it, with the means to look up what it only refers to. Each function may be nil.

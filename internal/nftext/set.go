@@ -10,7 +10,7 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/kernel/nfnl"
+	"proxyhealth_exporter/internal/read/kernel/nfnl"
 )
 
 // Set is a set or a map as the kernel sends it.

@@ -9,10 +9,10 @@ import (
 	"testing"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/kernel/nft"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/kernel/nft"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

@@ -7,9 +7,9 @@ import (
 	"unicode"
 
 	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/iptsave"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/iptsave"
 	"proxyhealth_exporter/internal/ruletext"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/shell"

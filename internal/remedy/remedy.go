@@ -21,8 +21,8 @@ import (
 
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/kubeproxy"
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/shell"

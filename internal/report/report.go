@@ -8,14 +8,14 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/kernel/conntrack"
-	"proxyhealth_exporter/internal/kubeproxy"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/node/snapshot"
+	"proxyhealth_exporter/internal/read/kernel/conntrack"
+	"proxyhealth_exporter/internal/read/kubeproxy"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/source"
 	"proxyhealth_exporter/internal/verdict"
 )
 

@@ -7,9 +7,9 @@ import (
 	"testing"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/kernel/ipset"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/kernel/ipset"
 	"proxyhealth_exporter/internal/service"
 )
 

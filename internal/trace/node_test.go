@@ -12,11 +12,11 @@ import (
 	"testing"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/kernel/ipset"
-	"proxyhealth_exporter/internal/kernel/ipvs"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/kernel/ipset"
+	"proxyhealth_exporter/internal/read/kernel/ipvs"
 	"proxyhealth_exporter/internal/service"
 )
 

@@ -6,8 +6,8 @@ import (
 
 	"proxyhealth_exporter/internal/compare"
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/source"
 )
 
 // Request asks for a confirmation: proof that the exporter's view of one Service is not behind the API's.

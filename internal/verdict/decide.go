@@ -8,8 +8,8 @@ import (
 	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/snapshot"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/source"
 )
 
 // facts is all that one family's verdict is drawn from. The time is the snapshot's.

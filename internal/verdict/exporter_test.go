@@ -9,8 +9,8 @@ import (
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/node/snapshot"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/source"
 )
 
 // spell is the ticks from one up to another. The zero value is empty.

@@ -6,9 +6,9 @@ import (
 	"net/netip"
 	"strings"
 
-	"proxyhealth_exporter/internal/iptsave"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/iptsave"
 	"proxyhealth_exporter/internal/service"
 )
 

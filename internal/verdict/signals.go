@@ -4,7 +4,7 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/kubeproxy"
+	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/service"
 )
 

@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/compare"
+	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/source"
 )
 
 // State is a family's health.

@@ -11,7 +11,7 @@ import (
 
 	"proxyhealth_exporter/internal/node/cow"
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/source"
+	"proxyhealth_exporter/internal/read/source"
 )
 
 // Engine is the part of the kernel that runs a table.

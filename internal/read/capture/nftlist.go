@@ -1,0 +1,211 @@
+package capture
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/kernel/nft"
+)
+
+// nftBlock is one table in the output of "nft list".
+type nftBlock struct {
+	file         file
+	line         int
+	family, name string
+	text         string
+}
+
+func (b nftBlock) id() (id ruleset.TableID, carriesIP bool) {
+	id = ruleset.TableID{Engine: ruleset.NFTables, Dual: b.family == "inet", Name: b.name}
+	if b.family == "ip6" {
+		id.Family = inet.IPv6
+	}
+	return id, b.family == "ip" || b.family == "ip6" || id.Dual
+}
+
+func (b nftBlock) isProxyTable() bool {
+	id, carriesIP := b.id()
+	return carriesIP && dataplane.BackendOf(id) == dataplane.BackendNFTables
+}
+
+func (b nftBlock) has(pattern string) bool { return regexp.MustCompile(pattern).MatchString(b.text) }
+
+// isExcerpt reports whether nft was asked for only chains, or only sets. It then omits the table's comment too.
+func (b nftBlock) isExcerpt() bool {
+	hasBoth := b.has(`\schain `) && b.has(`\s(set|map) \S+ \{`)
+	return !hasBoth && !strings.Contains(b.text, dataplane.ProxyTableComment)
+}
+
+func (b nftBlock) errorf(format string, args ...any) error {
+	return b.file.errorf(b.line, format, args...)
+}
+
+// findNFT cuts the tables out of a file, and leaves whatever surrounds them.
+func findNFT(f file) ([]nftBlock, error) {
+	var (
+		start   = regexp.MustCompile(`^table (ip|ip6|inet|arp|bridge|netdev) (\S+) \{`)
+		member  = regexp.MustCompile(`^(chain|set|map) \S+ \{( #.*)?$`)
+		ignored = regexp.MustCompile(`"[^"]*"|#.*`)
+		command = regexp.MustCompile(`(^|[\s;{}])(include|define|redefine)\s`)
+
+		blocks        []nftBlock
+		body          strings.Builder
+		depth, number int
+	)
+	for line := range strings.Lines(f.Text) {
+		number++
+		trimmed := strings.TrimSpace(line)
+		if strings.HasPrefix(trimmed, "table ") {
+			if m := start.FindStringSubmatch(trimmed); m != nil && depth > 0 {
+				break
+			} else if m != nil {
+				blocks = append(blocks, nftBlock{file: f, line: number, family: m[1], name: m[2]})
+				body.Reset()
+				depth = -1
+			}
+		}
+		switch {
+		case depth == 0 && strings.HasPrefix(trimmed, `{"nftables"`):
+			return nil, f.errorf(number, "this is nft's JSON; %s, without -j", giveNFT)
+		case depth == 0 && strings.Contains(trimmed, "{") && member.MatchString(trimmed):
+			return nil, f.errorf(number, "a chain or set outside any table: the start of the dump is missing; %s",
+				giveNFT)
+		case depth == 0:
+			continue
+		}
+		code := trimmed
+		if strings.ContainsAny(code, `"#`) {
+			code = ignored.ReplaceAllString(code, `""`)
+		}
+		// nft would read other files for it, and "nft list" never prints one.
+		if (strings.Contains(code, "include") || strings.Contains(code, "define")) && command.MatchString(code) {
+			return nil, f.errorf(number, "this is an nft script, not a listing of the rules; %s", giveNFT)
+		}
+		// An owned table would vanish when nft exits.
+		if strings.HasPrefix(code, "flags owner") {
+			line = "\n"
+		}
+		body.WriteString(line)
+		if depth = max(max(depth, 0)+strings.Count(code, "{")-strings.Count(code, "}"), 0); depth == 0 {
+			blocks[len(blocks)-1].text = body.String() + "\n"
+		}
+	}
+	if depth > 0 {
+		open := blocks[len(blocks)-1]
+		return nil, f.errorf(number, "table %.60q, begun at line %d, is not closed: the dump is truncated; %s",
+			open.name, open.line, giveNFT)
+	}
+	return blocks, nil
+}
+
+// chooseNFT returns the tables to load. It refuses listings that can't stand for the node.
+func (d *dumps) chooseNFT(blocks []nftBlock) ([]nftBlock, error) {
+	proxied := len(d.tables) > 0 || slices.ContainsFunc(blocks, nftBlock.isProxyTable)
+	var load []nftBlock
+	for _, b := range blocks {
+		id, carriesIP := b.id()
+		switch ours := b.isProxyTable(); {
+		case !carriesIP, d.has(id):
+		case slices.ContainsFunc(load, func(o nftBlock) bool { return o.family == b.family && o.name == b.name }):
+			return nil, b.errorf("table %s %.60q is given twice; check one node at a time", b.family, b.name)
+		case ours && b.isExcerpt():
+			return nil, b.errorf(`this is only part of kube-proxy's table, as "nft list chain" or "nft list set" prints; %s`,
+				giveNFT)
+		case ours:
+			load = append(load, b)
+		case dataplane.MentionsProxy(b.text) && !proxied:
+			return nil, b.errorf("these are iptables-nft rules, which nft can't show whole; %s", giveIPTables)
+		// nft prints iptables' extensions in a form that it can't load, or as comments.
+		case dataplane.MentionsProxy(b.text) || b.has(`# (xt_|match |target )|\sxt (match|target) `):
+			if !d.hasNAT(id.Family) {
+				d.note("table %s %.60q was not judged, since nft can't show iptables' rules whole; also %s",
+					b.family, b.name, giveIPTables)
+			}
+		case b.has(`\shook `):
+			// The node's interfaces don't exist here, and only a match by name can do without them.
+			b.text = regexp.MustCompile(`\b([io]if) ((!= )?(\{ )?")`).ReplaceAllString(b.text, "${1}name $2")
+			load = append(load, b)
+		}
+	}
+	if !proxied && len(blocks) > 0 {
+		return nil, blocks[0].errorf("there is no kube-proxy table in this dump; %s", giveRules)
+	}
+	return load, nil
+}
+
+// addNFT has the kernel parse the tables, in a throwaway network namespace,
+// and reads them back as it would a node's.
+func (d *dumps) addNFT(ctx context.Context, blocks []nftBlock) error {
+	err := inNewNamespace(func() (err error) {
+		for _, b := range blocks {
+			if err := b.load(ctx); err != nil && b.isProxyTable() {
+				return err
+			} else if err != nil {
+				d.note("another program's table was not judged: %v", err)
+			}
+		}
+		d.nftables, err = nft.Save(ctx)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	lines, w := io.Pipe()
+	defer func() { _ = lines.Close() }()
+	go func() {
+		_, err := d.nftables.WriteTo(w)
+		w.CloseWithError(err)
+	}()
+	if d.text.nftables, err = nft.Replay(lines); err != nil {
+		return err
+	}
+	for _, t := range d.text.nftables.Tables {
+		d.tables = append(d.tables, t)
+		if dataplane.BackendOf(t.ID) == dataplane.BackendNFTables {
+			d.saved.Given[t.ID.Family] = true
+		}
+	}
+	return nil
+}
+
+// load must be called within inNewNamespace.
+func (b nftBlock) load(ctx context.Context) error {
+	program, err := exec.LookPath("nft")
+	if err != nil {
+		if program, err = exec.LookPath("/usr/sbin/nft"); err != nil {
+			return b.errorf("reading nft output needs the nft program; install nftables, or %s", giveSnapshot)
+		}
+	}
+	var stderr bytes.Buffer
+	cmd := exec.CommandContext(ctx, program, "-f", "-")
+	cmd.Stdin, cmd.Stderr = strings.NewReader(b.text), &stderr
+	if err = cmd.Run(); err == nil {
+		return nil
+	}
+	line := b.line
+	message, _, _ := strings.Cut(strings.TrimSpace(stderr.String()), "\n")
+	if m := regexp.MustCompile(`^[^:]*:(\d+):[\d-]+: Error: (.*)`).FindStringSubmatch(message); m != nil {
+		n, _ := strconv.Atoi(m[1])
+		line, message = line+n-1, m[2]
+	}
+	// Only the machine's own root may raise a socket's buffer past net.core.wmem_max.
+	if strings.Contains(message, "Message too long") {
+		return b.errorf("table %s %.60q is too large to load without privileges; run as root, or %s",
+			b.family, b.name, giveSnapshot)
+	}
+	if strings.Contains(message, "No such file or directory") {
+		return b.file.errorf(line, "this refers to a chain or set that the file lacks, so it is partial, "+
+			"or to a feature that this kernel lacks; %s, or %s", giveNFT, giveSnapshot)
+	}
+	return b.file.errorf(line, "nft can't load table %s %.60q: %q (%v); %s",
+		b.family, b.name, message, err, giveSnapshot)
+}
