@@ -34,7 +34,7 @@ lint: ## Run gofmt, go vet and golangci-lint
 	$(STATIC) "$$($(TOOLS) --path golangci-lint)" run ./...
 
 test-simulation: ## Test the verdict on RUNS simulated nodes, which takes 10 s for each 2,000 hours
-	$(STATIC) $(GO_TEST) -v -run '^TestSimulation$$' ./internal/verdict -args -runs=$(RUNS)
+	$(STATIC) $(GO_TEST) -v -run '^TestSimulation$$' ./internal/judge/verdict -args -runs=$(RUNS)
 
 test-race: modules build/exporter-race ## Run the unit and lab tests alone (PKGS, TESTFLAGS)
 	@$(TOOLS) demo test

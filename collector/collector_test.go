@@ -10,12 +10,12 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/testutil"
 
-	"proxyhealth_exporter/internal/compare"
+	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/verdict"
 	kernel "proxyhealth_exporter/internal/read/kernel/conntrack"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/verdict"
 )
 
 // fullCollector has a series of every metric.

@@ -12,10 +12,10 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/common/expfmt"
 
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/capture"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/verdict"
 )
 
 var update = flag.Bool("update", false, "write testdata/scrape.txt instead of comparing with it")

@@ -3,10 +3,10 @@ package collector
 import (
 	"github.com/prometheus/client_golang/prometheus"
 
-	"proxyhealth_exporter/internal/compare"
+	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/verdict"
 )
 
 // maxNamed bounds the series that carry Service names, for each family.

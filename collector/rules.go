@@ -1,7 +1,7 @@
 package collector
 
 import (
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/report"
 )
 

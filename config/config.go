@@ -15,8 +15,8 @@ import (
 	"github.com/prometheus/common/version"
 	"github.com/prometheus/exporter-toolkit/web"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
 )
 
 // ErrDone is returned when Parse has printed the help or the version, and nothing is left to do.

@@ -15,8 +15,8 @@ import (
 
 	"github.com/alecthomas/kingpin/v2"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
 )
 
 // parse takes a command line as a shell would, with variables first.

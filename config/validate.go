@@ -14,8 +14,8 @@ import (
 	"github.com/prometheus/exporter-toolkit/web"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
 )
 
 // finish completes the Config from the flags' text, and returns the first mistake.

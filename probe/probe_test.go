@@ -15,8 +15,10 @@ import (
 	"testing/synctest"
 	"time"
 
-	"proxyhealth_exporter/internal/dataplane"
 	"proxyhealth_exporter/internal/explain"
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/node/ruleset"
@@ -27,8 +29,6 @@ import (
 	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/ruletext"
-	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/verdict"
 )
 
 const staleAfter = time.Minute

@@ -12,6 +12,8 @@ import (
 
 	"proxyhealth_exporter/config"
 	"proxyhealth_exporter/internal/explain"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kernel/conntrack"
@@ -19,8 +21,6 @@ import (
 	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/ruletext"
-	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/verdict"
 	"proxyhealth_exporter/probe"
 )
 

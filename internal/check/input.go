@@ -9,11 +9,11 @@ import (
 	"time"
 
 	"proxyhealth_exporter/config"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/capture"
 	"proxyhealth_exporter/internal/read/live"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/service"
 )
 
 const (

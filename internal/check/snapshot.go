@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/config"
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/node/snapshot"
@@ -24,7 +25,6 @@ import (
 	"proxyhealth_exporter/internal/read/kernel/nft"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/verdict"
 )
 
 const (

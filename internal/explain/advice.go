@@ -5,11 +5,11 @@ import (
 	"slices"
 	"strings"
 
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/remedy"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/remedy"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
 	"proxyhealth_exporter/internal/shell"
 )
 

@@ -4,11 +4,11 @@ import (
 	"fmt"
 	"time"
 
-	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
 )
 
 type block struct {

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"time"
 
-	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/report"

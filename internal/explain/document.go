@@ -8,14 +8,14 @@ import (
 	"slices"
 	"time"
 
-	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/remedy"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/remedy"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/verdict"
 )
 
 // document is the explanation in every format. Its JSON fields are public.

@@ -11,8 +11,10 @@ import (
 	"testing"
 	"time"
 
-	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/node/ruleset"
@@ -20,8 +22,6 @@ import (
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/verdict"
 )
 
 func staleReport(edit func(*report.Report, *compare.Mismatch)) *report.Report {

@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"net/http"
 
-	"proxyhealth_exporter/internal/compare"
+	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
 )
 
 // shownEndpoints is how many a sentence lists.

@@ -6,8 +6,8 @@ import (
 	"net/http"
 	"strings"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
 )
 
 //go:embed page.html

@@ -5,9 +5,9 @@ import (
 
 	"go4.org/netipx"
 
-	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/follow"
-	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/follow"
+	"proxyhealth_exporter/internal/judge/service"
 )
 
 type route struct {

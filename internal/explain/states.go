@@ -7,13 +7,13 @@ import (
 	"slices"
 	"strings"
 
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/trace"
-	"proxyhealth_exporter/internal/verdict"
 )
 
 // Message says why a family is in its state. It is shown on /healthz, which is open to the

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"unicode"
 
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/verdict"
 )
 
 // textLimit keeps the answer within about a screen. JSON has every mismatch.

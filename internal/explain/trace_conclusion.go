@@ -7,13 +7,13 @@ import (
 	"slices"
 	"strings"
 
-	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/follow"
+	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/follow"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/trace"
-	"proxyhealth_exporter/internal/verdict"
 )
 
 // conclusion says what becomes of a connection, and why that is right or wrong.

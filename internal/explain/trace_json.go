@@ -6,9 +6,9 @@ import (
 	"io"
 	"net/netip"
 
-	"proxyhealth_exporter/internal/follow"
+	"proxyhealth_exporter/internal/judge/follow"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/ruletext"
-	"proxyhealth_exporter/internal/service"
 )
 
 type traceItem struct {

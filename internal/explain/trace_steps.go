@@ -7,12 +7,12 @@ import (
 	"slices"
 	"strings"
 
-	"proxyhealth_exporter/internal/dataplane"
-	"proxyhealth_exporter/internal/follow"
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/follow"
+	"proxyhealth_exporter/internal/judge/trace"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/ruletext"
-	"proxyhealth_exporter/internal/trace"
 )
 
 // traceWords words the steps and conclusions of traces, for text and JSON alike.

@@ -9,11 +9,11 @@ import (
 	"strconv"
 	"strings"
 
-	"proxyhealth_exporter/internal/follow"
+	"proxyhealth_exporter/internal/judge/follow"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/trace"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/ruletext"
-	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/trace"
 )
 
 // WriteTraceText writes traces for a terminal. A Service can have many frontends, so only one of each family is shown

@@ -7,10 +7,10 @@ import (
 	"slices"
 	"strings"
 
-	"proxyhealth_exporter/internal/follow"
+	"proxyhealth_exporter/internal/judge/follow"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/trace"
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/trace"
 )
 
 // walkPrinter prints the steps of traces that agree: first those that every branch takes, then each branch's own.

@@ -5,8 +5,8 @@ import (
 	"net/netip"
 	"strings"
 
-	"proxyhealth_exporter/internal/compare"
-	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/service"
 )
 
 type unreachableEndpoint struct {

@@ -10,8 +10,8 @@ import (
 	"time"
 	"unicode"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/service"
 )
 
 // count gives a number with the right one of two forms.

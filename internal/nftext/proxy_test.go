@@ -3,7 +3,7 @@ package nftext_test
 import (
 	"testing"
 
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/lab/gen"
 	"proxyhealth_exporter/internal/node/inet"

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"proxyhealth_exporter/internal/verdict"
+	"proxyhealth_exporter/internal/judge/verdict"
 )
 
 // FailOn is the findings that count as a failure.

@@ -3,7 +3,7 @@ package report
 import (
 	"slices"
 
-	"proxyhealth_exporter/internal/compare"
+	"proxyhealth_exporter/internal/judge/compare"
 )
 
 // Warning is a condition that never fails health.

@@ -11,7 +11,7 @@ import (
 	"slices"
 	"strings"
 
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 

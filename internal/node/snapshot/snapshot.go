@@ -7,14 +7,14 @@ import (
 	"slices"
 	"time"
 
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/ruletext"
-	"proxyhealth_exporter/internal/service"
 )
 
 // Snapshot is the verdict's whole input. Nothing in it may be changed.

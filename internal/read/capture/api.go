@@ -8,9 +8,9 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/cluster"
-	"proxyhealth_exporter/internal/service"
 )
 
 // kubernetesService is the Service that every cluster has.

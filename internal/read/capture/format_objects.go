@@ -13,10 +13,10 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/cluster"
-	"proxyhealth_exporter/internal/service"
 )
 
 // A snapshot keeps objects in the API's form, which Kubernetes keeps stable. They are built up from

@@ -4,9 +4,9 @@ import (
 	"net/netip"
 	"time"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/kubeproxy"
-	"proxyhealth_exporter/internal/service"
 )
 
 // savedProxy is kube-proxy.json: what kube-proxy said of itself.

@@ -12,8 +12,8 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/read/cluster"
-	"proxyhealth_exporter/internal/service"
 )
 
 // maxNesting is how deep Lists may lie in Lists. kubectl never nests them.

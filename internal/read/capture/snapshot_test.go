@@ -22,14 +22,14 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/kernel/ipvs"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/ruletext"
-	"proxyhealth_exporter/internal/service"
-	"proxyhealth_exporter/internal/verdict"
 )
 
 const captures = "../../testdata/kube-proxy-1.36/"

@@ -17,7 +17,7 @@ import (
 
 	"github.com/prometheus/common/version"
 
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/kernel/ipvs"
 )

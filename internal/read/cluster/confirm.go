@@ -10,7 +10,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/judge/service"
 )
 
 // Confirm checks that the view of one Service is not behind the API server's,

@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/service"
 )
 
 func named(name string) service.Name { return service.Name{Namespace: "default", Name: name} }

@@ -10,8 +10,8 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	netutils "k8s.io/utils/net"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/service"
 )
 
 const labelProxyName = "service.kubernetes.io/service-proxy-name"

@@ -11,8 +11,8 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"sigs.k8s.io/yaml"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/service"
 )
 
 var addr, prefix = netip.MustParseAddr, netip.MustParsePrefix

@@ -12,7 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/tools/cache"
 
-	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/judge/service"
 )
 
 const (

@@ -24,8 +24,8 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/lab"
-	"proxyhealth_exporter/internal/service"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

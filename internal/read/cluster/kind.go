@@ -6,7 +6,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
-	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/judge/service"
 )
 
 // object is a Service, an EndpointSlice or a Node.

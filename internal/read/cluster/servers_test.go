@@ -19,9 +19,9 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/service"
 )
 
 func apiObjects(clusterIP string, servers ...string) (*service.Service, *service.Slice) {

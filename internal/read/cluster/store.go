@@ -9,7 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/judge/service"
 )
 
 // revision is a resourceVersion: a decimal number of any length.

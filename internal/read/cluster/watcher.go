@@ -21,8 +21,8 @@ import (
 	"golang.org/x/time/rate"
 	"k8s.io/client-go/rest"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/service"
 )
 
 // Options configures a [Watcher].

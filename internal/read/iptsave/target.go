@@ -9,7 +9,7 @@ import (
 
 	"go4.org/netipx"
 
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 

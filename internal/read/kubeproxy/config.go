@@ -11,7 +11,7 @@ import (
 
 	netutils "k8s.io/utils/net"
 
-	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/judge/service"
 )
 
 // configz is the union of the three shapes of /configz: Go's field names until

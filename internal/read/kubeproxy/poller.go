@@ -17,8 +17,8 @@ import (
 	"strings"
 	"time"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/read/poll"
-	"proxyhealth_exporter/internal/service"
 )
 
 const (

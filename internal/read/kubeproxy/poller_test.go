@@ -14,8 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/lab"
-	"proxyhealth_exporter/internal/service"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

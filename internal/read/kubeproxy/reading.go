@@ -8,9 +8,9 @@ import (
 
 	dto "github.com/prometheus/client_model/go"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/service"
 )
 
 // Reading is what kube-proxy last said of itself. While it is unreachable only

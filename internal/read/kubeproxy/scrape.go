@@ -11,7 +11,7 @@ import (
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
 
-	"proxyhealth_exporter/internal/service"
+	"proxyhealth_exporter/internal/judge/service"
 )
 
 const (

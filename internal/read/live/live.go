@@ -12,7 +12,8 @@ import (
 	"time"
 
 	"proxyhealth_exporter/config"
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/cluster"
@@ -25,7 +26,6 @@ import (
 	"proxyhealth_exporter/internal/read/poll"
 	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/ruletext"
-	"proxyhealth_exporter/internal/service"
 )
 
 const (

@@ -18,12 +18,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/read/kernel/nlsock"
 	"proxyhealth_exporter/internal/read/poll"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/service"
 )
 
 const (

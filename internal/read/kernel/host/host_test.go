@@ -9,11 +9,11 @@ import (
 	"testing"
 	"time"
 
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
-	"proxyhealth_exporter/internal/service"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

@@ -11,9 +11,9 @@ import (
 	"github.com/cespare/xxhash/v2"
 	"golang.org/x/sys/unix"
 
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/kernel/nlsock"
-	"proxyhealth_exporter/internal/service"
 )
 
 // maxObjects bounds each list. It is far above a route for each node and Service, and far below the Internet's table.

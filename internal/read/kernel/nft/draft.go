@@ -4,7 +4,7 @@ import (
 	"math/bits"
 	"slices"
 
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/cow"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"proxyhealth_exporter/internal/dataplane"
+	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/ruletext"

@@ -1,0 +1,141 @@
+package compare
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"time"
+
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/node/ruleset"
+)
+
+// timedBlock is one frontend's block, and how long it has lasted.
+type timedBlock struct {
+	service.Block
+	since     time.Time
+	changedBy *Edit
+}
+
+// Block is something on the node, other than kube-proxy's rules, that has stopped every connection
+// of an origin to some frontends for longer than stale-after.
+type Block struct {
+	service.Block
+	Frontends int
+	// Example is the first of the frontends, and Owner is whose that is.
+	Example service.Frontend
+	Owner   service.Owner
+	// Endpoints is where its connections from the node are sent.
+	Endpoints []netip.AddrPort
+	Since     time.Time
+	// ChangedBy is the edit of the rules that caused it, or nil.
+	ChangedBy *Edit
+}
+
+// Blockage is all that the host does to a family's frontends.
+type Blockage struct {
+	// Blocks has the one that stops most frontends first.
+	Blocks []Block
+	// BlockedFrontends counts the frontends that each cause stops for some origin.
+	BlockedFrontends map[service.Cause]int
+	// YoungBlocks is set while some block has not lasted long enough to count.
+	YoungBlocks bool
+}
+
+// updateBlocks takes in a frontend's blocks. steady is set when the API has not changed the frontend.
+func (c *Comparison) updateBlocks(fr *frontend, steady bool, p *pass) {
+	old := fr.blocks
+	fr.blocks = nil
+	blocks, stopped := c.sortBlocks(fr)
+	if c.canBeBlocked(fr, p) {
+		for _, b := range blocks {
+			// A rule's position shifts as others come and go, so the age follows the cause.
+			timed := timedBlock{Block: b, since: p.At}
+			if i := slices.IndexFunc(old, func(o timedBlock) bool { return o.Cause == b.Cause && o.Origin == b.Origin }); i >= 0 {
+				timed.since, timed.changedBy = old[i].since, old[i].changedBy
+			}
+			fr.blocks = append(fr.blocks, timed)
+		}
+	}
+	setMember(c.frontends.blocked, fr, len(fr.blocks) > 0)
+	c.updateUnreachable(fr, stopped, p)
+
+	// A frontend that is wrong has no connection to block, so that is no change to the firewall.
+	if !steady || p.restarted || !c.kernel.moved || fr.wrong() || fr.counted.wrong {
+		return
+	}
+	switch was, is := firewalled(old), firewalled(fr.blocks); {
+	case was == nil && is != nil:
+		p.edits.blocked = append(p.edits.blocked, fr)
+	case was != nil && is == nil:
+		p.edits.unblocked = append(p.edits.unblocked, fr)
+		p.edits.ended(was.since, was.Rule)
+	}
+}
+
+// canBeBlocked leaves out a frontend that no client is meant to use. It also leaves out one that
+// has lost its masquerading, since the firewall's accept depends on the same mark.
+func (c *Comparison) canBeBlocked(fr *frontend, p *pass) bool {
+	used := p.view == NoAPI || slices.ContainsFunc(fr.wants, func(w *service.Want) bool { return !w.Unreachable })
+	return used && !c.exempt(fr) && (!fr.wrong() || fr.mismatch.Reason != service.Masquerade)
+}
+
+func firewalled(blocks []timedBlock) *timedBlock {
+	if i := slices.IndexFunc(blocks, func(b timedBlock) bool { return b.Cause == service.CauseFirewall }); i >= 0 {
+		return &blocks[i]
+	}
+	return nil
+}
+
+// recordBlocking adds to the history the edit that made the firewall stop some frontends.
+func (c *Comparison) recordBlocking(commits []ruleset.Commit, p *pass) {
+	blocked := p.edits.blocked
+	change := c.changeOf(Broke, len(blocked), []ruleset.RuleRef{firewalled(blocked[0].blocks).Rule}, commits, p)
+	c.drift.record(change)
+	for _, fr := range blocked {
+		for i := range fr.blocks {
+			if fr.blocks[i].Cause == service.CauseFirewall {
+				fr.blocks[i].changedBy = &change.Edit
+			}
+		}
+	}
+}
+
+// listBlocks joins the frontends that one rule or setting stops.
+func (c *Comparison) listBlocks(p *pass, asOf time.Time) (all Blockage) {
+	if len(c.frontends.blocked) == 0 {
+		return all
+	}
+	all.BlockedFrontends = map[service.Cause]int{}
+	joined := map[service.Block]*Block{}
+	for fr := range c.frontends.blocked {
+		var causes []service.Cause
+		for _, b := range fr.blocks {
+			if p.Saved == nil && asOf.Sub(b.since) <= p.StaleAfter {
+				all.YoungBlocks = true
+				continue
+			}
+			j := joined[b.Block]
+			if j == nil {
+				j = &Block{Block: b.Block, Example: fr.Frontend, Since: b.since}
+				joined[b.Block] = j
+			}
+			if fr.Compare(j.Example) <= 0 {
+				j.Example, j.Owner, j.Endpoints = fr.Frontend, fr.owner, fr.actual.Node.Endpoints
+			}
+			j.Frontends, j.Since, j.ChangedBy = j.Frontends+1, earlier(j.Since, b.since), cmp.Or(j.ChangedBy, b.changedBy)
+			if !slices.Contains(causes, b.Cause) {
+				causes = append(causes, b.Cause)
+				all.BlockedFrontends[b.Cause]++
+			}
+		}
+	}
+	for _, j := range joined {
+		all.Blocks = append(all.Blocks, *j)
+	}
+	slices.SortFunc(all.Blocks, func(a, b Block) int {
+		return cmp.Or(cmp.Compare(b.Frontends, a.Frontends), cmp.Compare(a.Cause, b.Cause), cmp.Compare(a.Origin, b.Origin),
+			a.Example.Compare(b.Example))
+	})
+	return all
+}

@@ -1,0 +1,272 @@
+package compare
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/kubeproxy"
+)
+
+const (
+	// maxChains is how many chains a change names.
+	maxChains = 3
+	// A sync ends up to syncTail after its commit, which the exporter sees up to commitDelay late.
+	syncTail, commitDelay = 3 * time.Second, time.Second
+)
+
+// Edit is a write to the rules.
+type Edit struct {
+	// Time is when the exporter saw it.
+	Time time.Time
+	// Process and PID are as the kernel reports them with an nf_tables commit. They are zero for any other
+	// backend, and when several processes wrote at about that time and nothing tells them apart.
+	Process string
+	PID     uint32
+}
+
+// Effect is what a change did to frontends.
+type Effect string
+
+// The effects.
+const (
+	Broke    Effect = "broke"
+	Repaired Effect = "repaired"
+)
+
+// Change is an edit that broke or repaired frontends.
+type Change struct {
+	Edit
+	// Number rises by one with each change of a family.
+	Number    uint64
+	Backend   dataplane.Backend
+	Effect    Effect
+	Frontends int
+	// Chains names a few of the chains or sets that were written, and How is what was done to them.
+	Chains []string
+	How    ruleset.WriteKind
+	// More is set when others were written too.
+	More bool
+	// Lasted is, for a repair, how long the frontends had been wrong.
+	Lasted time.Duration
+	// InSync is set for a repair that kube-proxy says it ended a sync just after.
+	InSync bool
+}
+
+// edits is what one pass found the writes since the last one to have done.
+type edits struct {
+	broke, repaired    []*frontend
+	blocked, unblocked []*frontend
+	// caused holds the new mismatches of leftovers and health ports, and mended counts those that ended.
+	caused []*Mismatch
+	mended int
+	// wrongSince is the start of the oldest thing that was repaired, and rules holds some that were to blame.
+	wrongSince time.Time
+	rules      []ruleset.RuleRef
+
+	structureBroken, structureRepaired bool
+}
+
+// noteRepair passes over the usual end of a young mismatch, which is kube-proxy writing a change.
+func (e *edits) noteRepair(fr *frontend, old *Mismatch, p *pass) {
+	if old.ChangedBy != nil || old.Overdue(p.last.rulesAsOf, p.StaleAfter) {
+		e.repaired = append(e.repaired, fr)
+		e.ended(old.Since, old.Culprit)
+	}
+}
+
+// noteOther takes in a mismatch that is not about a frontend's own rules, and so is no drift.
+// old or m may be nil. byEdit is set when only a write to the rules can explain a difference between them.
+func (e *edits) noteOther(old, m *Mismatch, byEdit bool, p *pass) {
+	switch {
+	case !byEdit || p.restarted:
+	case old == nil && m != nil:
+		e.caused = append(e.caused, m)
+	case old != nil && m == nil && old.ChangedBy != nil:
+		e.mended++
+		e.ended(old.Since, ruleset.RuleRef{})
+	}
+}
+
+func (e *edits) ended(since time.Time, rule ruleset.RuleRef) {
+	e.wrongSince = earlier(cmp.Or(e.wrongSince, since), since)
+	if rule.Chain != "" && len(e.rules) < maxChains {
+		e.rules = append(e.rules, rule)
+	}
+}
+
+// recordEdits names the commits behind what this pass found, and adds them to the history.
+func (c *Comparison) recordEdits(p *pass) {
+	e, d := &p.edits, &c.drift
+	commits := c.newCommits(p)
+	defer d.noteSync(p.KubeProxy.Families[c.family])
+	if len(e.repaired) > 0 || e.structureRepaired {
+		change := c.changeOf(Repaired, max(len(e.repaired), c.totals.served-p.last.served), e.rules, commits, p)
+		// The repair of an event that is still in doubt shares its fate.
+		i := slices.IndexFunc(d.events, func(event *driftEvent) bool {
+			return event.confirmed || slices.ContainsFunc(e.repaired, func(fr *frontend) bool { return event.frontends[fr] })
+		})
+		if i >= 0 {
+			last := d.events[len(d.events)-1]
+			last.changes = appendChange(last.changes, change)
+		} else {
+			d.record(change)
+		}
+	}
+	if len(e.broke) > 0 || e.structureBroken {
+		change := c.changeOf(Broke, max(len(e.broke), p.last.served-c.totals.served), c.blame(e.broke), commits, p)
+		event := d.current(p.At)
+		event.confirmed = event.confirmed || e.structureBroken || p.view == NoAPI
+		event.changes = appendChange(event.changes, change)
+		for _, fr := range e.broke {
+			event.frontends[fr], fr.mismatch.ChangedBy = true, &change.Edit // this pass made the mismatch
+		}
+	}
+	if n := len(e.unblocked) + e.mended; n > 0 {
+		d.record(c.changeOf(Repaired, n, e.rules, commits, p))
+	}
+	if len(e.caused) > 0 {
+		change := c.changeOf(Broke, len(e.caused), nil, commits, p)
+		d.record(change)
+		for _, m := range e.caused {
+			m.ChangedBy = &change.Edit // this pass made the mismatch
+		}
+	}
+	if len(e.blocked) > 0 {
+		c.recordBlocking(commits, p)
+	}
+}
+
+// noteSync marks the last repair as kube-proxy's, if a sync of this family ended just after it and wrote nothing else.
+// The kernel can't tell: it names the child process, such as nft, that kube-proxy writes through.
+func (d *drift) noteSync(signals *kubeproxy.Signals) {
+	n := len(d.changes)
+	if signals == nil || n == 0 {
+		return
+	}
+	last := d.changes[n-1]
+	after := signals.LastSynced.Sub(last.Time)
+	if last.Effect == Repaired && !last.InSync && last.PID != 0 && last.PID == d.lastWriter && -commitDelay < after && after < syncTail {
+		d.changes = slices.Clone(d.changes)
+		d.changes[n-1].InSync = true
+	}
+}
+
+// appendChange joins the commits of one process, since iptables makes one for each table.
+func appendChange(changes []Change, c Change) []Change {
+	if n := len(changes); n > 0 && (n == maxChanges || changes[n-1].Effect == c.Effect && changes[n-1].PID == c.PID) {
+		changes[n-1].Frontends += c.Frontends
+		return changes
+	}
+	return append(changes, c)
+}
+
+// blame returns the rules at which a few wrong frontends' traffic goes astray.
+func (c *Comparison) blame(wrong []*frontend) (rules []ruleset.RuleRef) {
+	for _, fr := range wrong[:min(len(wrong), maxChains)] {
+		if m := fr.mismatch; m.Culprit.Chain != "" {
+			rules = append(rules, m.Culprit)
+		} else {
+			rules = append(rules, c.kernel.inUse().tracer.LastRules(fr.Frontend, m.Origin)...)
+		}
+	}
+	return rules
+}
+
+// newCommits returns those since the last pass that wrote to this family's tables.
+func (c *Comparison) newCommits(p *pass) (commits []ruleset.Commit) {
+	for _, reader := range p.Rules[c.family] {
+		for _, commit := range reader.Commits {
+			if commit.Number <= c.drift.lastCommit {
+				continue
+			}
+			c.drift.lastCommit = commit.Number
+			otherFamily := func(w ruleset.Write) bool { return !w.Table.Serves(c.family) }
+			if commit.Writes = slices.DeleteFunc(slices.Clone(commit.Writes), otherFamily); len(commit.Writes) > 0 {
+				commits, c.drift.lastWriter = append(commits, commit), commit.PID
+			}
+		}
+	}
+	return commits
+}
+
+// changeOf describes a change. rules are those that it is thought to concern.
+func (c *Comparison) changeOf(effect Effect, n int, rules []ruleset.RuleRef, commits []ruleset.Commit, p *pass) Change {
+	change := Change{Edit: Edit{Time: p.At}, Backend: c.kernel.primary, Effect: effect, Frontends: n}
+	concerns := func(w ruleset.Write) bool {
+		return slices.ContainsFunc(rules, func(r ruleset.RuleRef) bool { return r.Table == w.Table && r.Chain == w.Name })
+	}
+	if writes, commit, ok := c.oneWriter(commits, concerns, effect, p); ok {
+		change.Edit, change.How = Edit{Time: commit.Time, Process: commit.Process, PID: commit.PID}, writes[0].Kind
+		change.Backend = dataplane.ToolAmong(slices.Concat(c.kernel.tables, p.last.tables), writes[0].Table)
+		for _, w := range writes {
+			if change.addChain(w.Name); w.Kind != change.How && slices.Contains(change.Chains, w.Name) {
+				change.How = ruleset.Changed
+			}
+		}
+	} else {
+		for _, r := range rules {
+			if !ruleset.SameRules(rulesOf(p.last.tables, r), rulesOf(c.kernel.tables, r)) {
+				change.addChain(r.Chain)
+			}
+		}
+	}
+	if effect == Repaired && !p.edits.wrongSince.IsZero() {
+		change.Lasted = p.At.Sub(p.edits.wrongSince)
+	}
+	return change
+}
+
+// rulesOf returns the rules of the chain that a reference is to, in some tables.
+func rulesOf(tables []*ruleset.Table, ref ruleset.RuleRef) []ruleset.Rule {
+	if table := findTable(tables, ref.Table); table != nil && table.Chains.Get(ref.Chain) != nil {
+		return table.Chains.Get(ref.Chain).Rules
+	}
+	return nil
+}
+
+func (c *Change) addChain(name string) {
+	switch {
+	case name == "" || slices.Contains(c.Chains, name):
+	case len(c.Chains) < maxChains:
+		c.Chains = append(c.Chains, name)
+	default:
+		c.More = true
+	}
+}
+
+// oneWriter finds the one process that can have made a change, and its writes, the most telling first.
+// Where several wrote since the last pass, it narrows them down by what they wrote, and may fail.
+func (c *Comparison) oneWriter(commits []ruleset.Commit, concerns func(ruleset.Write) bool, effect Effect, p *pass) (
+	writes []ruleset.Write, last ruleset.Commit, ok bool,
+) {
+	// A change in a backend that names no writer could be the cause instead.
+	for _, reader := range p.Rules[c.family] {
+		if len(reader.Commits) == 0 && len(reader.Tables) > 0 && !reader.Changed.Before(p.last.at) {
+			return nil, last, false
+		}
+	}
+	if slices.ContainsFunc(commits, func(commit ruleset.Commit) bool { return commit.PID == 0 }) {
+		return nil, last, false
+	}
+	wipes := func(w ruleset.Write) bool {
+		return effect == Broke && w.Kind != ruleset.Changed && dataplane.RoleOf(w.Table, w.Name) != dataplane.PerService
+	}
+	for _, test := range []func(ruleset.Write) bool{func(ruleset.Write) bool { return true }, concerns, wipes} {
+		var pids []uint32
+		writes = nil
+		for _, commit := range commits {
+			if slices.ContainsFunc(commit.Writes, test) {
+				pids, writes, last = append(pids, commit.PID), append(writes, commit.Writes...), commit
+			}
+		}
+		if len(slices.Compact(pids)) == 1 {
+			others := slices.DeleteFunc(slices.Clone(writes), concerns)
+			writes = append(slices.DeleteFunc(writes, func(w ruleset.Write) bool { return !concerns(w) }), others...)
+			return writes, last, true
+		}
+	}
+	return nil, last, false
+}

@@ -1,0 +1,162 @@
+// Package compare keeps what the API calls for beside what the kernel does, for
+// one IP family, and measures how long each difference has lasted.
+//
+// It finds facts and leaves the conclusion to package verdict. It reads no clock,
+// does work in proportion to what changed, and is for one goroutine.
+package compare
+
+import (
+	"slices"
+	"time"
+
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/node/snapshot"
+)
+
+// Input is everything that a comparison needs beside the API's changes.
+type Input struct {
+	*snapshot.Snapshot
+	// StaleAfter is how long kube-proxy is given to write a change.
+	StaleAfter time.Duration
+	// These are set when the exporter could not see the rules, or the API, until now, so that what it finds may be old.
+	RulesFailed, ViewFailed bool
+	// Confirmed, if not nil, says that the view of one Service has been shown to be current.
+	Confirmed *Confirmation
+}
+
+// Confirmation says that the view held all that the API knew of a Service at a time.
+type Confirmation struct {
+	Service service.Name
+	At      time.Time
+}
+
+// View is how much is known of the API.
+type View uint8
+
+// The views.
+const (
+	// NoAPI leaves the rules to be judged by their structure.
+	NoAPI View = iota
+	// Listing means that the first lists are not all in, or lack this Node.
+	Listing
+	// Listed means that what is wanted can be derived.
+	Listed
+)
+
+// ViewOf returns how much a snapshot knows of the API.
+func ViewOf(api snapshot.API) View {
+	switch {
+	case !api.Given:
+		return NoAPI
+	case !api.Synced || api.Node == nil:
+		return Listing
+	}
+	return Listed
+}
+
+// Comparison is the comparison for one IP family.
+type Comparison struct {
+	family  inet.Family
+	ignored []service.Name
+
+	kernel    kernel
+	wanted    wanted
+	frontends frontends
+	structure structure
+	ports     healthPorts
+	totals    totals
+	drift     drift
+	latency   latency
+	udp       udpFrontends
+
+	last    lastPass
+	summary Summary
+}
+
+// lastPass is what the previous call of Compare knew.
+type lastPass struct {
+	view View
+	// rulesAsOf is how far the kernel had been read, and seenUntil how far both it and the API had.
+	rulesAsOf, seenUntil time.Time
+	apiBehind            bool
+	at                   time.Time
+	// rulesFailedAt is the time of the latest pass that came after a failure to read the rules.
+	rulesFailedAt time.Time
+	// served counts the frontends that the kernel served.
+	served int
+	host   *network.Host
+	tables []*ruleset.Table
+}
+
+// pass is one call of Compare.
+type pass struct {
+	Input
+	view View
+	last lastPass
+	// inherited is set when a new mismatch may be older than it looks.
+	inherited bool
+	// restarted is set when the terms of the comparison changed, such as the
+	// backend in use, so that a new mismatch need not come from a change to the rules.
+	restarted bool
+	edits     edits
+}
+
+// New returns a comparison that has seen nothing.
+func New(family inet.Family, ignored []service.Name) *Comparison {
+	return &Comparison{
+		family: family, ignored: ignored,
+		kernel: newKernel(), wanted: newWanted(), frontends: newFrontends(), totals: newTotals(),
+	}
+}
+
+// Compare brings the comparison up to date. The summary's contents must not be changed.
+func (c *Comparison) Compare(in Input) Summary {
+	p := &pass{Input: in, view: ViewOf(in.API), last: c.last}
+	first := p.view != c.last.view || c.kernel.primary == ""
+	p.inherited = first || in.RulesFailed || in.ViewFailed
+	p.restarted = c.follow(p, first) || first
+
+	c.judgeChanged(p)
+	c.frontends.endAgreements(p)
+	c.checkStructure(p)
+	c.checkHealthPorts(p)
+	c.recordEdits(p)
+	c.drift.settle(p)
+	// A state superseded longer ago than this can't keep a mismatch young, however slowly the kernel is polled.
+	c.forget(in.At.Add(-2*in.StaleAfter - 30*time.Second))
+	c.summarise(p)
+
+	c.last = lastPass{
+		view: p.view, at: in.At, host: in.Host, tables: c.kernel.tables, served: c.totals.served,
+		rulesAsOf: c.summary.AsOf, seenUntil: c.summary.AsOf, rulesFailedAt: c.last.rulesFailedAt,
+	}
+	if in.RulesFailed {
+		c.last.rulesFailedAt = in.At
+	}
+	if behind := in.API.BehindSince; !behind.IsZero() {
+		c.last.apiBehind, c.last.seenUntil = true, earlier(behind, c.summary.AsOf)
+	}
+	return c.summary
+}
+
+// exempt reports whether a frontend is not to be judged.
+func (c *Comparison) exempt(fr *frontend) bool {
+	return slices.Contains(c.ignored, fr.owner.Service) || len(fr.wants) == 0 && c.kernel.site.Excludes(fr.Addr)
+}
+
+func earlier(a, b time.Time) time.Time {
+	if b.Before(a) {
+		return b
+	}
+	return a
+}
+
+func later(a, b time.Time) time.Time {
+	if b.After(a) {
+		return b
+	}
+	return a
+}

@@ -1,0 +1,149 @@
+package compare
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"proxyhealth_exporter/internal/judge/service"
+)
+
+// frontend is one frontend, as wanted and as found in the kernel.
+type frontend struct {
+	service.Frontend
+	// owner is the last known, so that a deleted Service keeps its name.
+	owner service.Owner
+	wants []*service.Want
+	// former lists the Services that lately wanted the frontend, and no longer do.
+	former []service.Name
+
+	// changed is when the API last changed what is wanted. unjudged counts such
+	// changes since the last pass, of which the first came at firstUnjudged.
+	changed, firstUnjudged time.Time
+	unjudged               int32
+	// causes holds the kinds of change that have yet to reach the kernel.
+	causes cause
+
+	// actual is the row as last judged, and written is when it came to be.
+	actual  *service.Actual
+	written time.Time
+	// caughtUp is when the kernel last showed, by a write, that it had the frontend's latest state.
+	caughtUp time.Time
+
+	// mismatch is that of the backend in use, and shadow that of a leftover ruleset.
+	mismatch, shadow *Mismatch
+	blocks           []timedBlock
+	counted          counts
+}
+
+// wrong reports whether the backend in use has the frontend wrong at this moment.
+func (fr *frontend) wrong() bool { return fr.mismatch != nil && !fr.mismatch.Agrees() }
+
+// frontends holds every frontend that either side has, or lately had.
+type frontends struct {
+	all map[service.Frontend]*frontend
+	// dirty holds those to judge in the next pass, mismatched those with a mismatch, and blocked those with a block.
+	dirty, mismatched, blocked map[*frontend]bool
+	// unreachable holds those that have, or may come to have, endpoints that can't be reached.
+	unreachable map[*frontend]unreachable
+	// relist is set when the summary's list of mismatches is out of date.
+	relist bool
+}
+
+func newFrontends() frontends {
+	return frontends{
+		all:   map[service.Frontend]*frontend{},
+		dirty: map[*frontend]bool{}, mismatched: map[*frontend]bool{}, blocked: map[*frontend]bool{},
+		unreachable: map[*frontend]unreachable{},
+	}
+}
+
+func (f *frontends) get(fe service.Frontend) *frontend {
+	fr := f.all[fe]
+	if fr == nil {
+		fr = &frontend{Frontend: fe}
+		f.all[fe] = fr
+	}
+	return fr
+}
+
+func (f *frontends) touch(fe service.Frontend) { f.dirty[f.get(fe)] = true }
+
+func (f *frontends) touchAll() {
+	for _, fr := range f.all {
+		f.dirty[fr] = true
+	}
+}
+
+// setMismatches replaces a frontend's mismatches, either of which may be nil.
+func (f *frontends) setMismatches(fr *frontend, mismatch, shadow *Mismatch) {
+	f.relist = f.relist || mismatch != fr.mismatch || shadow != fr.shadow
+	fr.mismatch, fr.shadow = mismatch, shadow
+	setMember(f.mismatched, fr, mismatch != nil || shadow != nil)
+}
+
+func setMember[K comparable](set map[K]bool, key K, member bool) {
+	if member {
+		set[key] = true
+	} else {
+		delete(set, key)
+	}
+}
+
+// endAgreements drops the mismatches whose frontends have been right for long enough.
+func (f *frontends) endAgreements(p *pass) {
+	for fr := range f.mismatched {
+		f.setMismatches(fr, fr.mismatch.unlessOver(p), fr.shadow.unlessOver(p))
+		if !f.mismatched[fr] {
+			f.dirty[fr] = true // so that the next pass can release it
+		}
+	}
+}
+
+// release drops a frontend that neither side has any more.
+func (c *Comparison) release(fr *frontend) {
+	if len(fr.wants) > 0 || len(fr.former) > 0 || c.frontends.mismatched[fr] || c.frontends.dirty[fr] {
+		return
+	}
+	declared := false
+	for _, in := range c.kernel.installs {
+		in.tracer.Forget(fr.Frontend)
+		declared = declared || in.tracer.Peek(fr.Frontend) != nil
+	}
+	if !declared {
+		c.totals.replace(fr, counts{})
+		delete(c.frontends.blocked, fr)
+		delete(c.frontends.unreachable, fr)
+		delete(c.frontends.all, fr.Frontend)
+	}
+}
+
+// Route is where one frontend's traffic goes.
+type Route struct {
+	Frontend service.Frontend
+	service.Owner
+	// Wants lists every Service's claim on the frontend.
+	Wants  []*service.Want
+	Actual *service.Actual
+	// Mismatch is nil if the backend in use has the frontend right.
+	Mismatch *Mismatch
+}
+
+// Routes returns, in order, the frontends that pass a test.
+func (c *Comparison) Routes(test func(service.Frontend, service.Owner) bool) []Route {
+	var routes []Route
+	for fe, fr := range c.frontends.all {
+		if (fr.counted.wanted || fr.counted.served || fr.wrong()) && test(fe, fr.owner) {
+			r := Route{Frontend: fe, Owner: fr.owner, Wants: fr.wants, Actual: fr.actual}
+			if fr.wrong() {
+				r.Mismatch = fr.mismatch
+			}
+			routes = append(routes, r)
+		}
+	}
+	slices.SortFunc(routes, func(a, b Route) int {
+		return cmp.Or(a.Service.Compare(b.Service), cmp.Compare(a.PortName, b.PortName), cmp.Compare(a.Kind, b.Kind),
+			a.Frontend.Compare(b.Frontend))
+	})
+	return routes
+}

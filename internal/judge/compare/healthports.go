@@ -1,0 +1,198 @@
+package compare
+
+import (
+	"net/http"
+	"net/netip"
+	"slices"
+	"time"
+
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
+)
+
+// HealthPorts describes a family's healthCheckNodePorts.
+type HealthPorts struct {
+	// HealthAddrs lists where each should answer, and UrgentAddrs those with no answer yet, or a wrong one.
+	HealthAddrs, UrgentAddrs []netip.AddrPort
+	// Unanswered counts those that have yet to be asked.
+	Unanswered int
+	// ClosedHealthPorts counts those that the host's firewall closes, and ClosedBy is a rule that does.
+	ClosedHealthPorts int
+	ClosedBy          ruleset.RuleRef
+}
+
+// healthPorts judges each healthCheckNodePort: whether kube-proxy's rules admit a probe, and how it is answered.
+type healthPorts struct {
+	all map[service.Name]*healthPort
+	// otherFamily holds, for each Service, the other family's slices.
+	// The families share one listener, which answers for whichever of them opened it.
+	otherFamily map[service.Name][]*service.Slice
+	summary     HealthPorts
+}
+
+type healthPort struct {
+	service *service.Service
+	// want is what this family's slices call for, and other what the other family's do.
+	want, other service.HealthCheck
+	// changed is when the right answer last changed.
+	changed   time.Time
+	admission *service.Admission
+	mismatch  *Mismatch
+	// wasRight is set once it has been heard to answer rightly.
+	wasRight bool
+}
+
+// want takes in a Service's plan. before is its previous state, or nil.
+func (h *healthPorts) want(s *serviceState, before *pastState) {
+	want, port := s.plan.HealthCheck, h.all[s.name]
+	if want.Port == 0 && port == nil {
+		return
+	}
+	if port == nil || port.want.Port != want.Port {
+		if h.all == nil {
+			h.all = map[service.Name]*healthPort{}
+		}
+		port = &healthPort{}
+		h.all[s.name] = port
+	}
+	was := port.rightCodes()
+	port.service, port.want, port.other = s.service, want, service.HealthCheck{}
+	if want.Port != 0 && s.service.ClusterIPs[inet.IPv4].IsValid() && s.service.ClusterIPs[inet.IPv6].IsValid() {
+		port.other = service.HealthCheckOf(s.service, h.otherFamily[s.name])
+	}
+	if before != nil && !slices.Equal(was, port.rightCodes()) {
+		port.changed = before.until
+	}
+}
+
+// rightCodes lists the answers that either of a Service's families calls for.
+func (p *healthPort) rightCodes() (codes []int) {
+	if p.want.AtMost > 0 || p.other.AtMost > 0 {
+		codes = append(codes, http.StatusOK)
+	}
+	none := func(h service.HealthCheck) bool { return h.Port != 0 && h.LocalEndpoints == 0 }
+	if none(p.want) || none(p.other) {
+		codes = append(codes, http.StatusServiceUnavailable)
+	}
+	return codes
+}
+
+func (h *healthPorts) applyOtherFamily(change service.Change) {
+	name := change.Slice.Service
+	all := slices.DeleteFunc(h.otherFamily[name], func(s *service.Slice) bool { return s.Name == change.Slice.Name })
+	if !change.Deleted {
+		all = append(all, change.Slice)
+	}
+	if h.otherFamily == nil {
+		h.otherFamily = map[service.Name][]*service.Slice{}
+	}
+	if h.otherFamily[name] = all; len(all) == 0 {
+		delete(h.otherFamily, name)
+	}
+	if port := h.all[name]; port != nil && port.other.Port != 0 {
+		was := port.rightCodes()
+		if port.other = service.HealthCheckOf(port.service, all); !slices.Equal(was, port.rightCodes()) {
+			port.changed = change.At
+		}
+	}
+}
+
+func (h *healthPorts) mismatches() (all []*Mismatch) {
+	for _, port := range h.all {
+		if port.mismatch != nil {
+			all = append(all, port.mismatch)
+		}
+	}
+	return all
+}
+
+func (c *Comparison) checkHealthPorts(p *pass) {
+	h, site := &c.ports, c.kernel.site
+	h.summary = HealthPorts{}
+	for name, port := range h.all {
+		if port.want.Port == 0 || len(site.NodePortAddrs) == 0 || slices.Contains(c.ignored, name) || c.isFrontend(port.want.Port) {
+			c.frontends.relist = c.frontends.relist || port.mismatch != nil
+			if port.mismatch = nil; port.want.Port == 0 {
+				delete(h.all, name)
+			}
+			continue
+		}
+		if port.admission == nil || c.kernel.moved || p.restarted || p.Host != p.last.host {
+			port.admission = new(c.kernel.inUse().tracer.Admission(port.want.Port))
+		}
+		if port.admission.Closed {
+			h.summary.ClosedHealthPorts, h.summary.ClosedBy = h.summary.ClosedHealthPorts+1, port.admission.Rule
+		}
+		old, at := port.mismatch, netip.AddrPortFrom(site.NodePortAddrs[0], port.want.Port)
+		port.mismatch = c.judgeHealthPort(name, at, port, p)
+		c.frontends.relist = c.frontends.relist || port.mismatch != old
+		if m := port.mismatch; m == nil || m.Got.StoppedBy != nil {
+			p.edits.noteOther(old, m, c.kernel.moved && p.At.Sub(port.changed) > p.StaleAfter, p)
+		}
+		// A Node can claim an address that the node doesn't have, and no packet may leave the node.
+		if p.Host.Of(c.family).InterfaceOf(at.Addr()) != "" {
+			h.summary.add(at, port.mismatch != nil, p)
+		}
+	}
+}
+
+// isFrontend reports whether some Service has the node's address, at a healthCheckNodePort, as an external one.
+// kube-proxy's rules then take the probes, as the API calls for, and no packet may be sent to a Service.
+func (c *Comparison) isFrontend(port uint16) bool {
+	fr := c.frontends.all[service.Frontend{Addr: c.kernel.site.NodePortAddrs[0], Port: port, Protocol: inet.TCP}]
+	return fr != nil && (len(fr.wants) > 0 || fr.counted.served)
+}
+
+func (h *HealthPorts) add(at netip.AddrPort, wrong bool, p *pass) {
+	_, asked := p.HealthAnswers[at]
+	if h.HealthAddrs = append(h.HealthAddrs, at); !asked {
+		h.Unanswered++
+	}
+	if wrong || !asked {
+		h.UrgentAddrs = append(h.UrgentAddrs, at)
+	}
+}
+
+func (c *Comparison) judgeHealthPort(name service.Name, at netip.AddrPort, port *healthPort, p *pass) *Mismatch {
+	answer, asked := p.HealthAnswers[at]
+	m := Mismatch{
+		Frontend: service.Frontend{Addr: at.Addr(), Port: at.Port(), Protocol: inet.TCP},
+		Owner:    service.Owner{Service: name, Kind: service.NodePort},
+		Diff:     service.Diff{Reason: service.HealthCheckPort, Got: &service.Outcome{}},
+		Since:    p.At, Inherited: p.inherited || port.changed.IsZero() && asked && !port.wasRight,
+	}
+	switch {
+	case port.admission.Reason != "":
+		m.Got.StoppedBy = &port.admission.Rule
+	case !asked || answer.At.Before(port.changed):
+		return nil
+	case answer.Code == 0 && port.admission.Closed: // the firewall may be stopping the exporter's probe too
+		return nil
+	case answer.Code == 0 && c.listenersClash(p):
+		return nil
+	case slices.Contains(port.rightCodes(), answer.Code):
+		port.wasRight = true
+		return nil
+	default:
+		m.HealthCode = answer.Code
+	}
+	if old := port.mismatch; old != nil {
+		if old.HealthCode == m.HealthCode && (old.Got.StoppedBy == nil) == (m.Got.StoppedBy == nil) {
+			return old
+		}
+		m.Since, m.Inherited, m.ChangedBy = old.Since, old.Inherited, old.ChangedBy
+	}
+	m.began, m.earliest = m.Since, m.Since
+	return &m
+}
+
+// listenersClash reports whether nodePortAddresses restricts only the other family. kube-proxy then opens
+// the port on one address for that family and on all for this one, and whichever comes second fails.
+func (c *Comparison) listenersClash(p *pass) bool {
+	config := p.KubeProxy.Proxy.Config
+	restricts := func(f inet.Family) bool {
+		return slices.ContainsFunc(config.NodePortCIDRs, func(cidr netip.Prefix) bool { return f.Has(cidr.Addr()) && cidr.Bits() > 0 })
+	}
+	return config != nil && restricts(c.family.Other()) && !restricts(c.family)
+}

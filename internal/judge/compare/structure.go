@@ -1,0 +1,48 @@
+package compare
+
+import (
+	"time"
+
+	"proxyhealth_exporter/internal/judge/trace"
+)
+
+// Fault is damage to the ruleset in use that shows without the API, such as a missing hook.
+type Fault struct {
+	trace.Fault
+	Since time.Time
+	// Inherited is set when it was there when first seen, so it may be older.
+	Inherited bool
+}
+
+// structure follows whether the ruleset in use is whole.
+type structure struct {
+	damage trace.Fault
+	// hadServices tells, without the API, a wiped family from one whose last Service was deleted.
+	hadServices bool
+	// fault is nil unless there is damage, and it matters.
+	fault *Fault
+}
+
+// checkStructure runs after the frontends were judged.
+func (c *Comparison) checkStructure(p *pass) {
+	s, primary := &c.structure, c.kernel.inUse()
+	if primary.moved || primary.changed || p.restarted {
+		s.damage = primary.tracer.Fault(primary.Installation, c.totals.forwarded > 0)
+		s.hadServices = c.totals.served > 0 || s.damage != trace.Fault{} && (s.hadServices || primary.HasServiceChains())
+	}
+	// Damage matters only in a family that is used, and when the API is known, only where it shows.
+	matters := s.hadServices
+	if p.view == Listed {
+		matters = c.totals.wrong > 0
+	}
+	switch old := s.fault; {
+	case s.damage == trace.Fault{} || !matters:
+		s.fault = nil
+		p.edits.structureRepaired = old != nil && primary.changed
+	case old == nil:
+		s.fault = &Fault{Fault: s.damage, Since: p.At, Inherited: p.inherited}
+		p.edits.structureBroken = !p.restarted && primary.changed
+	case old.Fault != s.damage:
+		s.fault = &Fault{Fault: s.damage, Since: old.Since, Inherited: old.Inherited}
+	}
+}

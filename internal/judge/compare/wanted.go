@@ -1,0 +1,237 @@
+package compare
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/node/inet"
+)
+
+// wanted is the API's side of a comparison.
+type wanted struct {
+	services map[service.Name]*serviceState
+	// clusterIPs counts the service ports at each ClusterIP.
+	clusterIPs map[netip.Addr]int
+	// derived is set once the first lists are in, and have been turned into wants.
+	derived bool
+	// rangeChanged is set when a ClusterIP has come or gone.
+	rangeChanged bool
+	history      history
+	Activity
+}
+
+// Activity is what the API has been doing.
+type Activity struct {
+	// Queued is when the API last changed what the rules should be.
+	Queued                          time.Time
+	ServiceChanges, EndpointChanges uint64
+	// NoLocalInternal and NoLocalExternal count the ports with that policy Local that have no endpoint here.
+	NoLocalInternal, NoLocalExternal int
+}
+
+func newWanted() wanted {
+	return wanted{services: map[service.Name]*serviceState{}, clusterIPs: map[netip.Addr]int{}}
+}
+
+// objects is one Service and its slices of this family. service is nil if it has no rules here.
+type objects struct {
+	service *service.Service
+	slices  []*service.Slice
+}
+
+// serviceState is one Service, and what it calls for.
+type serviceState struct {
+	name service.Name
+	objects
+	plan service.Plan
+	// changed is when the API last changed any of its objects.
+	changed time.Time
+	// past holds its earlier states, oldest first, and forgotten is the end of the last one dropped early.
+	past      []*pastState
+	forgotten time.Time
+}
+
+// cause is a set of the kinds of API change that a frontend is waiting for.
+type cause uint8
+
+const (
+	serviceChange cause = 1 << iota
+	endpointChange
+)
+
+// Apply takes in one change from the API. Each is derived on its own, since
+// kube-proxy may write any of the states in between.
+func (c *Comparison) Apply(change service.Change) {
+	switch {
+	case change.Service != nil:
+		c.applyService(change)
+	case change.Slice != nil && change.Slice.Family == c.family:
+		c.applySlice(change)
+	case change.Slice != nil:
+		c.ports.applyOtherFamily(change)
+	}
+}
+
+func (w *wanted) state(name service.Name) *serviceState {
+	s := w.services[name]
+	if s == nil {
+		s = &serviceState{name: name}
+		w.services[name] = s
+	}
+	return s
+}
+
+// releaseIfGone drops a Service of which nothing is left to remember.
+func (w *wanted) releaseIfGone(s *serviceState) {
+	if s.service == nil && len(s.slices) == 0 && len(s.past) == 0 {
+		delete(w.services, s.name)
+	}
+}
+
+func (c *Comparison) applyService(change service.Change) {
+	s := c.wanted.state(change.Service.Name)
+	before := &pastState{objects: s.objects, site: c.kernel.sharedSite, until: change.At, size: sizeOfService(s.service)}
+	if s.service = change.Service; change.Deleted || !s.service.ClusterIPs[c.family].IsValid() {
+		s.service = nil
+	}
+	if c.wanted.derived && (before.service != nil || s.service != nil) {
+		c.wanted.ServiceChanges++
+	}
+	c.derive(s, before, serviceChange)
+}
+
+func (c *Comparison) applySlice(change service.Change) {
+	slice := change.Slice
+	s, old := c.wanted.state(slice.Service), &service.Slice{}
+	before := &pastState{objects: s.objects, site: c.kernel.sharedSite, until: change.At}
+	s.slices = make([]*service.Slice, 0, len(before.slices)+1) // the earlier state keeps its list
+	for _, other := range before.slices {
+		if other.Name == slice.Name {
+			old = other
+		} else {
+			s.slices = append(s.slices, other)
+		}
+	}
+	if !change.Deleted {
+		s.slices = append(s.slices, slice)
+	}
+	before.size = sizeOfSlice(old)
+	same := !change.Deleted && old.Name != "" &&
+		slices.Equal(old.Endpoints, slice.Endpoints) && slices.Equal(old.Ports, slice.Ports)
+	if c.wanted.derived && !same {
+		c.wanted.EndpointChanges++
+	}
+	// A list may show a change long after it was made, and a repeated annotation belongs to an earlier one.
+	timed := !change.Listed && !change.Deleted && !slice.Triggered.IsZero() && !slice.Triggered.Equal(old.Triggered)
+	if c.derive(s, before, endpointChange) && timed {
+		c.latency.start(s, slice.Triggered, change.At)
+	}
+}
+
+// deriveAll works out every Service again. oldSite is nil unless what was wanted so far counts as an earlier state.
+func (c *Comparison) deriveAll(p *pass, oldSite *service.Site) {
+	if p.view == Listed {
+		if !c.wanted.derived {
+			c.wanted.derived, c.wanted.Queued, oldSite = true, p.At, nil
+		}
+		for _, s := range c.wanted.services {
+			var before *pastState
+			if oldSite != nil {
+				before = &pastState{objects: s.objects, site: oldSite, until: p.At}
+			}
+			c.derive(s, before, 0)
+		}
+	}
+	c.frontends.touchAll()
+}
+
+// derive works out a Service again, and reports whether it calls for other rules.
+// before is the state that it leaves, or nil if there was none.
+func (c *Comparison) derive(s *serviceState, before *pastState, why cause) (changed bool) {
+	w := &c.wanted
+	defer w.releaseIfGone(s)
+	if !w.derived {
+		return false
+	}
+	if why != 0 {
+		s.changed = before.until
+	}
+	old := s.plan
+	s.plan = service.Derive(s.service, s.slices, c.kernel.site)
+	w.NoLocalInternal += s.plan.NoLocalInternal - old.NoLocalInternal
+	w.NoLocalExternal += s.plan.NoLocalExternal - old.NoLocalExternal
+	c.ports.want(s, before)
+
+	w.rangeChanged = w.rangeChanged || why != endpointChange
+	claims := claimsOf(s.plan)
+	for _, claim := range old.Claims {
+		if claims[claim.Frontend] == nil {
+			claims[claim.Frontend] = nil
+		}
+		countAddr(w.clusterIPs, claim.Frontend.Addr, -1, claim.Want.Kind == service.ClusterIP)
+	}
+	for _, claim := range s.plan.Claims {
+		countAddr(w.clusterIPs, claim.Frontend.Addr, 1, claim.Want.Kind == service.ClusterIP)
+	}
+	for fe, wants := range claims {
+		fr := c.frontends.get(fe)
+		if !c.claim(fr, s.name, wants) {
+			continue
+		}
+		if changed = true; before != nil {
+			before.noteChange(fr, s.name, len(wants) > 0, why)
+		}
+	}
+	if changed && before != nil {
+		w.Queued = before.until
+		c.remember(s, before)
+	}
+	return changed
+}
+
+func claimsOf(plan service.Plan) map[service.Frontend][]*service.Want {
+	claims := make(map[service.Frontend][]*service.Want, len(plan.Claims))
+	for _, claim := range plan.Claims {
+		claims[claim.Frontend] = append(claims[claim.Frontend], claim.Want)
+	}
+	return claims
+}
+
+// withOthers joins one Service's wants at a frontend with those of the other Services in all.
+func withOthers(wants []*service.Want, name service.Name, all []*service.Want) []*service.Want {
+	for _, w := range all {
+		if w.Service != name {
+			wants = append(slices.Clip(wants), w)
+		}
+	}
+	slices.SortStableFunc(wants, func(a, b *service.Want) int { return a.Service.Compare(b.Service) })
+	return wants
+}
+
+// claim replaces one Service's wants at a frontend, and reports whether that calls for other rules.
+func (c *Comparison) claim(fr *frontend, name service.Name, wants []*service.Want) (changed bool) {
+	old := fr.wants
+	fr.wants = withOthers(wants, name, old)
+	if fr.Protocol == inet.UDP {
+		c.udp.update(fr)
+	}
+	if slices.EqualFunc(old, fr.wants, (*service.Want).Equal) {
+		return false
+	}
+	c.frontends.dirty[fr] = true
+	c.drift.explained(fr)
+	return true
+}
+
+// lastTriggered dates a mismatch that was there from the start, by its slices' annotations.
+// Those say only when endpoints last changed, so it returns zero unless the API lists some that the kernel lacks.
+func (w *wanted) lastTriggered(m *Mismatch) (at time.Time) {
+	if s := w.services[m.Service]; s != nil && (m.Reason == service.MissingEndpoint || m.Reason == service.MissingService) {
+		for _, slice := range s.slices {
+			at = later(at, slice.Triggered)
+		}
+	}
+	return at
+}

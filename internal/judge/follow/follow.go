@@ -1,0 +1,241 @@
+// Package follow judges single connections, for the trace command.
+//
+// It walks no rules and derives nothing itself. The steps come from the verdict's tracer and the judgement from the
+// verdict's comparison, so a trace can't disagree with /healthz. What it adds is the choice of a client, the reason why
+// a right outcome is right, and the step at which a wrong one goes wrong. It holds no wording.
+package follow
+
+import (
+	"net/netip"
+	"slices"
+
+	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/ruleset"
+)
+
+// Subject is a frontend, with what a comparison knows of it.
+type Subject struct {
+	Frontend service.Frontend
+	// Owner is meaningless unless Known, which is set when the API or the rules have the frontend.
+	service.Owner
+	Known   bool
+	Backend dataplane.Backend
+
+	question   service.Question
+	mismatches []*compare.Mismatch
+	// spec is nil unless the API has a Service for the frontend. slices are its own, of the frontend's family.
+	spec   *service.Service
+	slices []*service.Slice
+	// doubt is set when nothing can be concluded, whatever the rules do.
+	doubt Doubt
+	// toNode is as in [trace.Connection].
+	toNode bool
+
+	tracer *trace.Tracer
+	site   service.Site
+	stack  *network.Stack
+}
+
+// Doubt is why a trace can't tell whether a connection goes where it should.
+type Doubt uint8
+
+// The doubts.
+const (
+	NoDoubt Doubt = iota
+	// NoAPI leaves only the structure of the rules to be judged.
+	NoAPI
+	// FamilyUnknown means that the rules or the API could not be read whole.
+	FamilyUnknown
+	// PartlySaved means that files leave out the filter table, or the Service, and that this frontend needs it.
+	PartlySaved
+	// Untraceable means that a rule of kube-proxy's on the way could not be judged.
+	Untraceable
+	// NoService means that neither the API nor the rules have the address.
+	NoService
+	// Ignored means that the Service is left out of every verdict.
+	Ignored
+	// NoLocalhostRule means that nftables mode has no rule for a NodePort on localhost, where it may listen instead.
+	NoLocalhostRule
+)
+
+// Result is the judgement of a connection.
+type Result uint8
+
+// The results.
+const (
+	Right Result = iota
+	// Unknown comes with a Doubt.
+	Unknown
+	// Blocked means that kube-proxy's rules are right, and something else on the node stops some branch.
+	Blocked
+	// Wrong comes with a Diff.
+	Wrong
+)
+
+// Trace is one client's connection to a frontend.
+type Trace struct {
+	*Subject
+	trace.Path
+	Origin service.Origin
+	// Asked is set when Source was given, rather than picked to stand for the origin.
+	Asked  bool
+	Result Result
+	Doubt  Doubt
+	Diff   service.Diff
+	// Leftover is the second ruleset, for the reason shadowed.
+	Leftover dataplane.Backend
+	// Why is set unless the result is Wrong or Unknown.
+	Why Rationale
+
+	hasWrongBranch bool
+}
+
+// follow traces a client's connection.
+func (s *Subject) follow(client service.Client) *Trace {
+	if client.Addr.IsValid() {
+		t := s.from(s.originOf(client.Addr), client.Addr)
+		t.Asked = true
+		return t
+	}
+	t := s.from(client.Origin, netip.Addr{})
+	if t.Result == Wrong || t.Result == Unknown {
+		return t
+	}
+	// The verdict covers every source address, and the one that the tracer picks may be among those that fare well.
+	for _, m := range s.mismatches {
+		if m.Origin != t.Origin {
+			continue
+		}
+		for _, source := range s.unusualSources(m) {
+			if other := s.from(m.Origin, source); other.Result == Wrong {
+				return other
+			}
+		}
+		t.conclude(m.Diff)
+		break
+	}
+	return t
+}
+
+// unusualSources returns an address for each group of an origin's clients that the rules or the API treat apart.
+func (s *Subject) unusualSources(m *compare.Mismatch) []netip.Addr {
+	const enough = 64
+	var sources []netip.Addr
+	for _, w := range s.question.Wants {
+		if w.Firewall != nil {
+			for _, p := range w.Firewall.Allowed {
+				sources = append(sources, p.Addr())
+			}
+		}
+	}
+	for _, span := range slices.Concat(s.question.Actual.Outside, s.question.Actual.Pod) {
+		sources = append(sources, span.From)
+	}
+	sources = slices.DeleteFunc(sources, func(a netip.Addr) bool {
+		return a.IsUnspecified() || s.originOf(a) != m.Origin
+	})
+	if m.Hairpin {
+		sources = append(s.localEndpoints(), sources...)
+	}
+	return sources[:min(len(sources), enough)]
+}
+
+func (s *Subject) localEndpoints() (addrs []netip.Addr) {
+	for _, slice := range s.slices {
+		for _, e := range slice.Endpoints {
+			if e.Local {
+				addrs = append(addrs, e.Addr)
+			}
+		}
+	}
+	return addrs
+}
+
+// originOf tells where a client with some address is, as kube-proxy's rules would see it.
+func (s *Subject) originOf(a netip.Addr) service.Origin {
+	route, pods := s.stack.Route(network.Node, a), s.stack.Entrance(network.Pod)
+	switch {
+	case a.IsLoopback() || slices.Contains(s.site.Local, a) || s.stack.InterfaceOf(a) != "":
+		return service.FromNode
+	case s.site.Pods == service.PodsByAddress:
+		if slices.ContainsFunc(s.site.PodCIDRs, func(p netip.Prefix) bool { return p.Contains(a) }) {
+			return service.FromPod
+		}
+	case route.PerPod || pods != nil && route.Interface == pods.Interface || slices.Contains(s.localEndpoints(), a):
+		return service.FromPod
+	}
+	return service.FromOutside
+}
+
+func (s *Subject) from(origin service.Origin, source netip.Addr) *Trace {
+	t := &Trace{Subject: s, Origin: origin, Doubt: s.doubt}
+	t.Path = s.tracer.Follow(trace.Connection{To: s.Frontend, From: origin, Source: source, ToNode: s.toNode})
+	t.hideStandIns()
+	if t.Obstacle != nil && t.Doubt != FamilyUnknown {
+		t.Doubt = Untraceable
+	}
+	switch t.Doubt {
+	case NoDoubt:
+		t.Diff = service.CompareOne(s.question, origin, t.Source, t.Outcome, s.site)
+	case NoAPI, NoService:
+	default:
+		if t.Result = Unknown; t.Doubt == FamilyUnknown && s.Backend == dataplane.BackendNone {
+			t.Steps, t.Ends = nil, nil // with no rules to go by, it can't be said that nothing happens
+		}
+		return t
+	}
+	for _, m := range s.mismatches {
+		// Neither of these shows in the outcome: the first is another ruleset's doing, and the second has no want.
+		if t.Diff.Reason == "" && (m.Reason == service.Shadowed || t.Doubt == NoAPI && m.Got.Equal(t.Outcome)) {
+			t.Diff, t.Leftover = m.Diff, m.Leftover
+		}
+	}
+	switch {
+	case t.Diff.Reason != "":
+		t.conclude(t.Diff)
+	case t.Doubt != NoService && slices.ContainsFunc(t.Ends, func(e trace.End) bool { return e.Block != nil }):
+		t.Result = Blocked
+	case t.Doubt != NoDoubt:
+		t.Result = Unknown
+	}
+	if t.Doubt == NoDoubt && t.Result != Wrong {
+		t.Why = t.rationale()
+	}
+	return t
+}
+
+// conclude makes the result Wrong.
+func (t *Trace) conclude(diff service.Diff) {
+	t.Result, t.Diff, t.Why = Wrong, diff, Rationale{}
+	t.hasWrongBranch = slices.ContainsFunc(t.Ends, func(e trace.End) bool { return !t.rulesAreRight(e) })
+	t.addGaps()
+}
+
+// hideStandIns removes the jumps inside the table that stands for IPVS. The kernel has no such rules.
+func (t *Trace) hideStandIns() {
+	const hidden = -1
+	var kept []trace.Step
+	index := make([]int, len(t.Steps))
+	for i, s := range t.Steps {
+		if _, jumps := ruleset.Target(s.Action); jumps && s.Rule.Table.Engine == ruleset.IPVS {
+			index[i] = hidden
+		} else {
+			index[i], kept = len(kept), append(kept, s)
+		}
+	}
+	t.Steps = kept
+	for i, e := range t.Ends {
+		for j, step := range e.Steps {
+			e.Steps[j] = index[step]
+		}
+		t.Ends[i].Steps = slices.DeleteFunc(e.Steps, func(step int) bool { return step == hidden })
+	}
+}
+
+// Family returns the connection's IP family.
+func (s *Subject) Family() inet.Family { return s.site.Family }

@@ -1,0 +1,438 @@
+package trace
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/kernel/ipset"
+)
+
+// saved leaves only what a saved file shows.
+func saved(n *node) { n.config, n.stack = nil, nil }
+
+const (
+	// pods is the rule with which a CNI lets its traffic through a policy of drop.
+	pods     = "filter -A FORWARD -s 10.244.0.0/16 -j ACCEPT\nfilter -A FORWARD -d 10.244.0.0/16 -j ACCEPT\n"
+	hostPort = "PREROUTING -m addrtype --dst-type LOCAL -p tcp -m multiport --dports 80 " +
+		"-j DNAT --to-destination 10.244.1.9:80"
+)
+
+func TestMasquerade(t *testing.T) {
+	runScenarios(t, dataplane.BackendLegacy, []scenario{
+		{name: "a working node"},
+		{name: "a working node, saved", change: saved},
+		{name: "postrouting flushed", edits: "-D KUBE-POSTROUTING", want: "masquerade: near near/lb web web/lb web/np"},
+		{
+			name: "postrouting unhooked, saved", edits: "-D POSTROUTING", change: saved,
+			want: "masquerade: near near/lb web web/lb web/np",
+		},
+		{name: "no external mark", edits: "-D KUBE-EXT-WEB -j KUBE-MARK", want: "masquerade: web/lb web/np"},
+		{
+			name: "no external mark, saved", edits: "-D KUBE-EXT-WEB -j KUBE-MARK", change: saved,
+			want: "masquerade: web/lb web/np",
+		},
+		{name: "no ClusterIP mark", edits: "-D KUBE-SVC-WEB ! -s", want: "masquerade: web"},
+		{name: "no ClusterIP mark, which some setting calls for", edits: "-D KUBE-SVC-WEB ! -s", change: saved},
+		{name: "no mark for an endpoint on the host", edits: "-D KUBE-SVC-API ! -s\n-D KUBE-SEP-API -s"},
+		{
+			name: "no mark for the node under the policy Local", edits: "-D KUBE-EXT-NEAR .*MARK",
+			want: "masquerade: near/lb",
+		},
+		{
+			name: "a mark under the policy Local", edits: "nat -I KUBE-SVL-NEAR -j KUBE-MARK-MASQ",
+			want: "masquerade: near/lb",
+		},
+		{name: "a mark for pods", edits: "nat -I KUBE-SVC-WEB -j KUBE-MARK-MASQ", want: "masquerade: web"},
+		{name: "no hairpin here", edits: "-D KUBE-SEP-HERE -s", want: "hairpin: web"},
+		{name: "a hairpin for another address", edits: "-R -s 10.244.1.5/32 => -s 10.244.1.7/32", want: "hairpin: web"},
+		{name: "no hairpin on another node", edits: "-D KUBE-SEP-THERE -s"},
+		{
+			name: "masqueradeAll not applied", change: func(n *node) { n.config.MasqueradeAll = true },
+			want: "masquerade: near web",
+		},
+		{
+			name: "masqueradeAll", edits: "-R ! -s 10.244.0.0/16 -d => -d",
+			change: func(n *node) { n.config.MasqueradeAll = true },
+		},
+		{name: "no detection", edits: "-D .*-s 10.244.0.0/16", change: func(n *node) { n.config.ClusterCIDRs = nil }},
+		{
+			name: "detection by interface", edits: "-R -s 10.244.0.0/16 => -i cni0",
+			change: func(n *node) { n.config.DetectLocal = service.DetectBridge },
+		},
+		{name: "another program masquerades instead", edits: "-D KUBE-POSTROUTING\nnat -A POSTROUTING -j MASQUERADE"},
+		{
+			name: "an accept ahead of the jump", edits: "nat -I POSTROUTING -o eth1 -j ACCEPT",
+			want: "masquerade at nat POSTROUTING 1: web web/lb web/np",
+		},
+		{
+			name:  "another program wipes the mark",
+			edits: "mangle -A FORWARD -o eth1 -j MARK --set-xmark 0x0/0xffffffff",
+			want:  "masquerade at mangle FORWARD 1: web web/lb web/np",
+		},
+	})
+}
+
+func TestOtherProgramsJumpToKubeProxysChains(t *testing.T) {
+	const vpn = "nat -I PREROUTING -i wg0 -j KUBE-MARK-MASQ\n"
+	runScenarios(t, dataplane.BackendLegacy, []scenario{
+		{name: "a mark by interface", edits: vpn},
+		{name: "a mark by interface, saved", edits: vpn, change: saved},
+		{name: "a mark by source", edits: "nat -I PREROUTING -s 100.64.0.0/10 -j KUBE-MARK-MASQ"},
+		{name: "a mark by ipset", edits: "nat -I PREROUTING -m set --match-set peers src -j KUBE-MARK-MASQ"},
+		{name: "a mark by owner", edits: "nat -I OUTPUT -m owner --uid-owner 7 -j KUBE-MARK-MASQ"},
+		{name: "a mark on the way out", edits: "nat -I POSTROUTING -o eth1 -j KUBE-MARK-MASQ"},
+		{
+			name:  "a mark in a chain of its own",
+			edits: "-R (:KUBE-MARK-MASQ .*)(\\n) => $1${2}:VPN - [0:0]$2\nnat -A VPN -i wg0 -j KUBE-MARK-MASQ\nnat -I PREROUTING -j VPN",
+		},
+		{name: "a second jump to the Services", edits: "nat -I PREROUTING -i wg0 -j KUBE-SERVICES"},
+		{name: "a jump to the NodePorts", edits: "nat -I PREROUTING -i wg0 -j KUBE-NODEPORTS"},
+		{name: "a second jump in filter", edits: "filter -I FORWARD -m time -j KUBE-SERVICES"},
+		{
+			name: "damage beside it", edits: vpn + "-D KUBE-EXT-WEB -j KUBE-MARK",
+			want: "masquerade: web/lb web/np",
+		},
+		{
+			name: "the only jump can't be judged", edits: "-R PREROUTING -j => PREROUTING -i wg0 -j",
+			want: "untraceable: api empty empty/lb near near/lb web web/lb web/np",
+		},
+	})
+}
+
+func TestForwardWeightsAndHealthPort(t *testing.T) {
+	const drop = "filter -P FORWARD DROP\nfilter -A FORWARD -i cni0 -m conntrack --ctstate NEW -j ACCEPT\n" +
+		"filter -A FORWARD -o cni0 -m conntrack --ctstate NEW -j ACCEPT\n"
+	const input = "filter -P INPUT DROP\nfilter -A INPUT -m conntrack --ctstate ESTABLISHED,DNAT -j ACCEPT\n"
+	runScenarios(t, dataplane.BackendLegacy, []scenario{
+		{name: "flushed under accept", edits: "-D KUBE-FORWARD"},
+		{name: "whole under drop", edits: drop},
+		{name: "no accept of marks", edits: drop + "-D KUBE-FORWARD -m mark", want: "forward: web web/lb web/np"},
+		{
+			name: "no accept of replies", edits: drop + "-D KUBE-FORWARD .*ESTABLISHED",
+			want: "forward: near near/lb web web/lb web/np",
+		},
+		{name: "no jump", edits: drop + "-D FORWARD -j KUBE-FORWARD", want: "forward: near near/lb web web/lb web/np"},
+		{
+			name: "a drop of its own", edits: "filter -I KUBE-FORWARD -d 10.244.2.5/32 -j DROP",
+			want: "forward: web web/lb web/np",
+		},
+		{
+			name: "a drop of its own for the endpoints' port", edits: "filter -I KUBE-FORWARD -p tcp --dport 8080 -j DROP",
+			want: "forward: near near/lb web web/lb web/np",
+		},
+		{
+			name:  "a reject that no Service calls for, at an endpoint",
+			edits: "filter -I KUBE-FORWARD -d 10.244.2.5/32 -p tcp --dport 8080 -j REJECT", want: "stale_service: 10.244.2.5:8080/TCP",
+		},
+		{name: "just half a share", edits: "-R 0.50000000000 => 0.25"},
+		{name: "under half a share", edits: "-R 0.50000000000 => 0.24", want: "weights: web web/lb web/np"},
+		{name: "a host firewall", edits: input},
+		{
+			name: "the health port not admitted", edits: input + "-D KUBE-NODEPORTS .*ACCEPT",
+			want: "health_check: health port",
+		},
+		{name: "the health port not admitted, and no firewall", edits: "-D KUBE-NODEPORTS .*ACCEPT"},
+		{
+			name: "the health port closed", edits: "filter -I INPUT -p tcp --dport 32000 -j DROP",
+			want: "closed at filter INPUT 1: health port",
+		},
+	})
+}
+
+func TestFirewalls(t *testing.T) {
+	const docker = "filter -P FORWARD DROP\nfilter -A FORWARD -i docker0 -j ACCEPT\n"
+	everything := func(place string) string {
+		return "firewall from outside at " + place + ": near/lb web/lb\n" +
+			"firewall from pods at " + place + ": near near/lb web web/lb web/np"
+	}
+	runScenarios(t, dataplane.BackendLegacy, []scenario{
+		{
+			name: "a reject ahead of the accepts", edits: "filter -I FORWARD -j REJECT",
+			want: everything("filter FORWARD 1"),
+		},
+		{
+			name: "the same, saved", edits: "filter -I FORWARD -j REJECT", change: saved,
+			want: everything("filter FORWARD 1"),
+		},
+		{name: "a drop in mangle", edits: "mangle -A FORWARD -j DROP", want: everything("mangle FORWARD 1")},
+		{
+			name: "a drop of replies", edits: "filter -I FORWARD -m state --state ESTABLISHED -j DROP",
+			want: everything("filter FORWARD 1"),
+		},
+		{
+			name: "a drop behind a jump", edits: "filter -I FORWARD -j OTHER\nfilter -A OTHER -p tcp -j DROP",
+			want: everything("filter OTHER 1"),
+		},
+		{name: "Docker's policy", edits: docker, want: `
+			firewall from outside at filter FORWARD 0: near/lb
+			firewall from pods at filter FORWARD 0: near near/lb web`},
+		{name: "Docker's policy, saved", edits: docker, change: saved},
+		{name: "a bare policy, saved", edits: "filter -P FORWARD DROP", change: saved, want: `
+			firewall from outside at filter FORWARD 0: near/lb
+			firewall from pods at filter FORWARD 0: near near/lb web`},
+		{name: "Docker's policy with a CNI's accepts", edits: docker + pods},
+		{
+			name: "Docker's policy on a node without pods", edits: docker, change: func(n *node) { n.stack.Pods = nil },
+			want: "firewall from outside at filter FORWARD 0: near/lb",
+		},
+		{
+			name:  "an accept that can't be judged",
+			edits: docker + "filter -A FORWARD -m set --match-set pods dst -j ACCEPT",
+		},
+		{name: "an accept for one client", edits: docker + "filter -A FORWARD -s 10.244.1.2/32 -j ACCEPT", want: `
+			firewall from outside at filter FORWARD 0: near/lb`},
+		{name: "a queue", edits: docker + "filter -A FORWARD -j NFQUEUE --queue-num 1"},
+		{name: "a drop that can't be judged", edits: "filter -I FORWARD -m set --match-set bad src -j DROP"},
+		{name: "a drop after a return that can't be judged", edits: `
+			filter -I FORWARD -j OTHER
+			filter -A OTHER -m limit --limit 9/s -j RETURN
+			filter -A OTHER -j DROP`},
+		{name: "policy for one pod", edits: "filter -I FORWARD -d 10.244.1.6/32 -j DROP"},
+		{
+			name:  "policy in a chain for one pod",
+			edits: "filter -I FORWARD -d 10.244.1.6/32 -j OTHER\nfilter -A OTHER -j DROP",
+		},
+		{name: "a drop for the whole pod range", edits: "filter -I FORWARD -s 10.0.0.0/8 -m state --state NEW -j DROP", want: `
+			firewall from pods at filter FORWARD 1: near near/lb web web/lb web/np`},
+		{name: "a drop on the way to some endpoints", edits: "filter -I FORWARD -o eth1 -j DROP"},
+		{name: "a mark from another table", edits: `
+			raw -A PREROUTING -i eth0 -j MARK --set-xmark 0x1/0x1
+			filter -I FORWARD -m mark --mark 0x1/0x1 -j DROP`, want: "firewall from outside at filter FORWARD 1: near/lb web/lb"},
+		{name: "a mark that may be set", edits: `
+			raw -A PREROUTING -m set --match-set good src -j MARK --set-xmark 0x1/0x1
+			filter -I FORWARD -m mark ! --mark 0x1/0x1 -j DROP`},
+		{name: "an input policy", edits: `
+			filter -P INPUT DROP
+			filter -A INPUT -i lo -j ACCEPT
+			filter -A INPUT -m state --state ESTABLISHED -j ACCEPT`, want: "firewall from pods at filter INPUT 0: api"},
+		{
+			name:   "a wildcard for every pod's interface",
+			edits:  "filter -I FORWARD -i cali+ -m state --state NEW -j DROP\nfilter -I FORWARD -o cali1+ -j DROP",
+			change: func(n *node) { n.stack.Pods = &network.Entrance{Interface: "cali1a2b", PerPod: true} },
+			want:   "firewall from pods at filter FORWARD 2: near near/lb web web/lb web/np",
+		},
+		{
+			name: "one pod's interface", edits: "filter -I FORWARD -i cali1a2b -j DROP",
+			change: func(n *node) { n.stack.Pods = &network.Entrance{Interface: "cali1a2b", PerPod: true} },
+		},
+	})
+}
+
+func TestAnInterfaceGivenByIndex(t *testing.T) {
+	// Another table drops whatever is forwarded, but for what leaves by interface 7.
+	withIndexes := func(indexes map[string]uint32) func(*node) {
+		return func(n *node) {
+			text := "*filter\n:FORWARD DROP [0:0]\n-A FORWARD -m state --state ESTABLISHED -j ACCEPT\n" +
+				"-A FORWARD -o placeholder -j ACCEPT\nCOMMIT\n"
+			table := tablesOf(n.t, text)[0]
+			table.ID = ruleset.TableID{Name: "other"}
+			table.Chains.Get("FORWARD").Rules[1].Terms[0] = ruleset.OnInterface{Index: 7, Out: true}
+			n.more, n.stack.Indexes = append(n.more, table), indexes
+		}
+	}
+	runScenarios(t, dataplane.BackendLegacy, []scenario{
+		{name: "unknown", change: withIndexes(nil)},
+		{name: "the bridge", change: withIndexes(map[string]uint32{"cni0": 7, "eth1": 8})},
+		{name: "another", change: withIndexes(map[string]uint32{"cni0": 8, "eth1": 7}), want: `
+			firewall from outside at other FORWARD 0: near/lb
+			firewall from pods at other FORWARD 0: near near/lb`},
+	})
+}
+
+func TestHostSettings(t *testing.T) {
+	blackhole := func(first string) network.Span {
+		return network.Span{First: addr(first), Route: network.Route{Kind: network.Blackhole}}
+	}
+	runScenarios(t, dataplane.BackendLegacy, []scenario{
+		{
+			name: "forwarding off for the outside", change: func(n *node) { n.stack.Outside.ForwardingOff = "eth0" },
+			want: "forwarding_off from outside eth0: near/lb web/lb",
+		},
+		{
+			name:   "forwarding off on a bridge that has an endpoint",
+			change: func(n *node) { n.stack.Pods.ForwardingOff = "cni0" },
+		},
+		{
+			name:   "forwarding off where replies arrive",
+			change: func(n *node) { n.stack.NotForwarding = []string{"cni0"} },
+			want:   "forwarding_off from outside net.ipv4.conf.cni0.forwarding: near/lb",
+		},
+		{
+			name: "bridge netfilter off", change: func(n *node) { n.stack.Pods.BridgeNetfilterOff = "call-iptables" },
+			want: "bridge_netfilter_off from pods call-iptables: near near/lb",
+		},
+		{
+			name:   "a blackhole over the Service range",
+			change: func(n *node) { n.stack.FromNode = routes(blackhole("10.96.0.0")) },
+			want:   "no_route from the node: api near web",
+		},
+		{
+			name:   "a blackhole over the local pods",
+			change: func(n *node) { n.stack.FromPods = routes(blackhole("10.244.1.1")) },
+			want:   "no_route from pods: near near/lb",
+		},
+	})
+}
+
+// inTable makes another program's nf_tables table of a NAT rule.
+func inTable(priority int32, rule string) func(*node) {
+	return func(n *node) {
+		table := tablesOf(n.t, "*nat\n:PREROUTING ACCEPT [0:0]\n-A "+rule+"\nCOMMIT\n")[0]
+		table.ID = ruleset.TableID{Name: "other"}
+		table.Chains.Get("PREROUTING").Base.Priority = priority
+		n.more = append(n.more, table)
+	}
+}
+
+func TestOtherProgramsNAT(t *testing.T) {
+	const steal = "PREROUTING -d 10.96.0.2/32 -j DNAT --to-destination 10.9.9.9"
+	runScenarios(t, dataplane.BackendLegacy, []scenario{
+		{name: "a hostPort on a frontend with no endpoints", edits: "nat -A " + hostPort},
+		{name: "the same, ahead of the jump", edits: "nat -I " + hostPort},
+		{
+			name: "an accept ahead of the jump", edits: "nat -I PREROUTING -d 10.96.0.2/32 -j ACCEPT",
+			want: "unhooked at nat PREROUTING 1: web",
+		},
+		{
+			name: "an accept, and no jump", edits: "-D PREROUTING\nnat -I PREROUTING -j ACCEPT",
+			want: "unhooked: api near near/lb web web/lb web/np",
+		},
+		{name: "an earlier table", change: inTable(-101, steal), want: "wrong_verdict at other PREROUTING 1: web"},
+		{name: "a table at the same priority", change: inTable(-100, steal), want: "rival at other PREROUTING 1: web"},
+		{name: "a later table", change: inTable(-99, steal)},
+	})
+}
+
+func TestUnfamiliarRules(t *testing.T) {
+	const rename = "-R KUBE-SEP- => KUBE-POD-\n"
+	runScenarios(t, dataplane.BackendLegacy, []scenario{
+		{name: "a new prefix", edits: rename},
+		{
+			name: "a new prefix and a wrong endpoint", edits: rename + "-R 1.6:8080 => 1.7:8080",
+			want: "stale_endpoint: near near/lb",
+		},
+		{
+			name: "a new prefix and an unknown test", edits: rename + "nat -I KUBE-POD-NEAR -m time -j RETURN",
+			want: "untraceable: near near/lb",
+		},
+		{
+			name:   "a new prefix and a deleted Service",
+			edits:  rename,
+			change: func(n *node) { delete(n.services, "api") },
+			want:   "stale_service: 10.96.0.1:80/TCP",
+		},
+		{
+			name: "a range with the right top", edits: "-R n 10.244.1.6: => n 10.244.1.5-10.244.1.6:",
+			want: "stale_endpoint: near near/lb",
+		},
+		{
+			name: "a range of ports with the right top", edits: "-R 1.6:8080 => 1.6:8079-8080",
+			want: "stale_endpoint: near near/lb",
+		},
+		{
+			name: "a range of every address", edits: "-R n 10.244.1.6: => n 0.0.0.1-255.255.255.255:",
+			want: "stale_endpoint: near near/lb",
+		},
+	})
+}
+
+func TestIPVS(t *testing.T) {
+	weights := func(w ...uint32) func(*node) { return func(n *node) { n.ipvs.Servers[1].Weights = w } }
+	const input = "filter -A INPUT -p tcp --dport 32000 -j DROP\n"
+	runScenarios(t, dataplane.BackendIPVS, []scenario{
+		{name: "a working node"},
+		{name: "a working node with unknown settings", change: func(n *node) { n.config = nil }},
+		{name: "no ClusterIPs in their set", edits: "flush KUBE-CLUSTER-IP", want: "forward: api near web"},
+		{name: "no NodePorts in their set", edits: "flush KUBE-NODE-PORT-TCP", want: "masquerade: web/np"},
+		{name: "no hairpins", edits: "flush KUBE-LOOP-BACK", want: "hairpin: near near/lb web"},
+		{name: "the policy Local lost", edits: "flush KUBE-LOAD-BALANCER-LOCAL", want: "masquerade: near/lb"},
+		{name: "no source allowed", edits: "flush KUBE-LOAD-BALANCER-SOURCE-CIDR", want: "source_ranges: web/lb"},
+		{name: "every source allowed", edits: "flush KUBE-LOAD-BALANCER-FW", want: "source_ranges: web/lb"},
+		{name: "a source range that holds the load balancer but not the node", change: func(n *node) {
+			n.services["web"].SourceRanges = prefixes("203.0.113.0/24")
+			i := slices.IndexFunc(n.ipvs.IPSets, func(s ipset.Set) bool { return strings.HasSuffix(s.Name, "SOURCE-CIDR") })
+			n.ipvs.IPSets[i].Members[0].Second = n.services["web"].SourceRanges[0]
+		}},
+		{name: "a frontend that Services with either policy share", edits: "flush KUBE-LOAD-BALANCER-LOCAL", change: func(n *node) {
+			n.services["empty"].Ingress = append(n.services["empty"].Ingress, n.services["near"].Ingress...)
+		}},
+		{name: "source ranges, and an endpoint that is a Service's address", change: func(n *node) {
+			n.ipvs.Local = append(n.ipvs.Local, addr("10.244.2.5"))
+		}},
+		{name: "a version that lets the node in", edits: "-D KUBE-IPVS-OUT-FILTER"},
+		{
+			name: "no detection", edits: "-R ! -s \\S+ (.*) dst,dst => $1 src,dst",
+			change: func(n *node) { n.config.ClusterCIDRs = nil },
+		},
+		{
+			name: "bridge netfilter off", change: func(n *node) { n.stack.Pods.BridgeNetfilterOff = "call-iptables" },
+			want: "bridge_netfilter_off from pods call-iptables: near near/lb",
+		},
+		{name: "just half a share", change: weights(1, 3)},
+		{name: "under half a share", change: weights(1, 4), want: "weights: web"},
+		{name: "the health port admitted", edits: input},
+		{
+			name: "the health port not admitted", edits: input + "flush KUBE-HEALTH-CHECK-NODE-PORT",
+			want: "health_check: health port",
+		},
+		{name: "a hostPort behind the jump", edits: "nat -A " + hostPort},
+		{
+			name: "a hostPort ahead of the jump", edits: "nat -I " + hostPort,
+			want: "wrong_verdict at nat PREROUTING 1: api near near/lb web web/lb",
+		},
+		{name: "a forward policy", edits: "filter -P FORWARD DROP"},
+		{
+			name: "a forward policy and no accepts", edits: "filter -P FORWARD DROP\n-D KUBE-FORWARD",
+			want: "forward: near near/lb web web/lb web/np",
+		},
+		{name: "an input rule", edits: "filter -I INPUT -i cni0 -m state --state NEW -j DROP", want: `
+			firewall from pods at filter INPUT 1: api near near/lb web web/np`},
+		{name: "NodePorts on a load balancer's address", change: func(n *node) {
+			n.config.NodePortCIDRs = append(prefixes("192.0.2.0/24"), prefixes("203.0.113.0/24")...)
+			n.stack.Bound = []netip.Addr{addr("10.96.0.2"), addr("203.0.113.2"), addr("203.0.113.3")}
+			spare := n.ipvs.Servers[3]
+			spare.Address = netip.MustParseAddrPort("203.0.113.3:30002")
+			n.ipvs.Servers = append(n.ipvs.Servers, spare)
+		}},
+	})
+}
+
+func TestALeftoverRejectCountsOnlyAheadOfTranslation(t *testing.T) {
+	const leftover = `*filter
+:INPUT ACCEPT [0:0]
+:FORWARD ACCEPT [0:0]
+:OUTPUT ACCEPT [0:0]
+:KUBE-SERVICES - [0:0]
+:KUBE-EXTERNAL-SERVICES - [0:0]
+-A INPUT -j KUBE-EXTERNAL-SERVICES
+-A FORWARD -j KUBE-SERVICES
+-A OUTPUT -j KUBE-SERVICES
+-A KUBE-SERVICES -d 10.96.0.2/32 -p tcp --dport 80 -j REJECT
+-A KUBE-EXTERNAL-SERVICES -m addrtype --dst-type LOCAL -p tcp --dport 30002 -j REJECT
+COMMIT
+`
+	shadowed := map[dataplane.Backend]string{dataplane.BackendNFTables: "", dataplane.BackendIPVS: "192.0.2.10:30002"}
+	for primary, want := range shadowed {
+		n := newNode(t, dataplane.BackendIPVS)
+		n.text, n.backend = leftover, primary
+		tracer := New(dataplane.BackendLegacy, n.site())
+		tracer.Update(n.tables(), func(service.Frontend) {})
+		var wrong []string
+		for _, to := range []string{"10.96.0.2:80", "192.0.2.10:30002"} {
+			fe := frontend(to)
+			q := service.Question{Wants: n.wants()[fe], Actual: tracer.Peek(fe).Actual, Leftover: true}
+			if !service.Satisfied(q, n.site()) {
+				wrong = append(wrong, to)
+			}
+		}
+		if got := strings.Join(wrong, " "); got != want {
+			t.Errorf("beside %s it shadows %q, want %q", primary, got, want)
+		}
+	}
+}
