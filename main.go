@@ -21,13 +21,13 @@ import (
 	"proxyhealth_exporter/config"
 	"proxyhealth_exporter/internal/buildinfo"
 	"proxyhealth_exporter/internal/check"
-	"proxyhealth_exporter/internal/explain"
 	"proxyhealth_exporter/internal/gctune"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/read/kernel/conntrack"
 	"proxyhealth_exporter/internal/read/live"
-	"proxyhealth_exporter/internal/report"
 	"proxyhealth_exporter/internal/server"
+	"proxyhealth_exporter/internal/show/explain"
+	"proxyhealth_exporter/internal/show/report"
 	"proxyhealth_exporter/probe"
 )
 

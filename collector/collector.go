@@ -10,7 +10,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 const (

@@ -15,7 +15,7 @@ import (
 	"proxyhealth_exporter/internal/judge/verdict"
 	kernel "proxyhealth_exporter/internal/read/kernel/conntrack"
 	"proxyhealth_exporter/internal/read/kubeproxy"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 // fullCollector has a series of every metric.

@@ -15,7 +15,7 @@ import (
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/capture"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 var update = flag.Bool("update", false, "write testdata/scrape.txt instead of comparing with it")

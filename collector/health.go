@@ -6,7 +6,7 @@ import (
 	"proxyhealth_exporter/internal/judge/compare"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/verdict"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 // maxNamed bounds the series that carry Service names, for each family.

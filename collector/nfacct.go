@@ -1,6 +1,6 @@
 package collector
 
-import "proxyhealth_exporter/internal/report"
+import "proxyhealth_exporter/internal/show/report"
 
 type nfacct struct{ packets, bytes metric }
 

@@ -2,7 +2,7 @@ package collector
 
 import (
 	"proxyhealth_exporter/internal/judge/dataplane"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 type rules struct {

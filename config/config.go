@@ -16,7 +16,7 @@ import (
 	"github.com/prometheus/exporter-toolkit/web"
 
 	"proxyhealth_exporter/internal/judge/service"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 // ErrDone is returned when Parse has printed the help or the version, and nothing is left to do.

@@ -15,7 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"proxyhealth_exporter/internal/judge/service"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 // finish completes the Config from the flags' text, and returns the first mistake.

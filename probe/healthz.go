@@ -5,9 +5,9 @@ import (
 	"net/http"
 	"strings"
 
-	"proxyhealth_exporter/internal/explain"
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/explain"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 type health struct {

@@ -6,12 +6,12 @@ import (
 	"slices"
 	"time"
 
-	"proxyhealth_exporter/internal/explain"
 	"proxyhealth_exporter/internal/judge/compare"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/explain"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 const (

@@ -16,8 +16,8 @@ import (
 	"proxyhealth_exporter/internal/read/kernel/conntrack"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 const (

@@ -15,7 +15,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	"proxyhealth_exporter/internal/explain"
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/verdict"
@@ -27,8 +26,9 @@ import (
 	"proxyhealth_exporter/internal/read/kernel/conntrack"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/explain"
+	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 const staleAfter = time.Minute

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // wordsTimeout bounds how long a new finding holds up the loop. A rule that isn't read in time is named by its position.

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"proxyhealth_exporter/config"
-	"proxyhealth_exporter/internal/explain"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
@@ -19,8 +18,9 @@ import (
 	"proxyhealth_exporter/internal/read/kernel/conntrack"
 	"proxyhealth_exporter/internal/read/live"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/explain"
+	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/ruletext"
 	"proxyhealth_exporter/probe"
 )
 

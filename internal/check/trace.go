@@ -6,13 +6,13 @@ import (
 	"time"
 
 	"proxyhealth_exporter/config"
-	"proxyhealth_exporter/internal/explain"
 	"proxyhealth_exporter/internal/judge/follow"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/explain"
+	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // Trace is the trace command. It writes to stdout and returns the exit code, which is CantTell with any error.

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"proxyhealth_exporter/internal/shell"
+	"proxyhealth_exporter/internal/show/shell"
 )
 
 const (

@@ -11,7 +11,7 @@ import (
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/snapshot"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 // Node is a node that has just been judged.

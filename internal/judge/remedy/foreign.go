@@ -11,8 +11,8 @@ import (
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/iptsave"
-	"proxyhealth_exporter/internal/ruletext"
-	"proxyhealth_exporter/internal/shell"
+	"proxyhealth_exporter/internal/show/ruletext"
+	"proxyhealth_exporter/internal/show/shell"
 )
 
 // deleteRule returns the command that deletes another program's rule, or none.

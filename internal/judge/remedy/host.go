@@ -8,7 +8,7 @@ import (
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
-	"proxyhealth_exporter/internal/shell"
+	"proxyhealth_exporter/internal/show/shell"
 )
 
 // unblock turns on a setting that Kubernetes needs. A firewall or a route gets no command: an accept also admits

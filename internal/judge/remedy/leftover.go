@@ -9,7 +9,7 @@ import (
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // mendLeftover handles a second ruleset of kube-proxy's.

@@ -9,7 +9,7 @@ import (
 	"proxyhealth_exporter/internal/judge/compare"
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // Damage that outlasts a restart in nftables mode is mended without deleting the table or a chain. Run late or twice,

@@ -25,8 +25,8 @@ import (
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kubeproxy"
-	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/shell"
+	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/shell"
 )
 
 // Answer is whether a restart of kube-proxy, and nothing else, would mend a problem. A worse answer is higher.

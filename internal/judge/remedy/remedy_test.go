@@ -15,7 +15,7 @@ import (
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/kubeproxy"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 func TestALeftoverIsRemovedOnlyWhenItSurelyIsOne(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // Snapshot is the verdict's whole input. Nothing in it may be changed.

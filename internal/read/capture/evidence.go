@@ -8,7 +8,7 @@ import (
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/iptsave"
 	"proxyhealth_exporter/internal/read/kernel/nft"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // Evidence is a snapshot, with the rules as the kernel and its tools gave them.

@@ -29,7 +29,7 @@ import (
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/kernel/ipvs"
 	"proxyhealth_exporter/internal/read/kubeproxy"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 const captures = "../../testdata/kube-proxy-1.36/"

@@ -4,7 +4,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // AddText saves the line of each of the listing's rules, under the Sum that [Listing.Table] gives it.

@@ -11,7 +11,7 @@ import (
 	"proxyhealth_exporter/internal/read/kernel/nfacct"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 const (

@@ -25,7 +25,7 @@ import (
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/poll"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 const (

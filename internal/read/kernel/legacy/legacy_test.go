@@ -18,7 +18,7 @@ import (
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/iptsave"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // The tests use the process's own namespace, which lab.Main made, since /proc/net shows no other.

@@ -11,7 +11,7 @@ import (
 
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/iptsave"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // Text is a [ruletext.Source] for legacy iptables. Listing one chain costs as much as listing its table, so it keeps

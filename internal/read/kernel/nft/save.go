@@ -15,9 +15,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/nftext"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kernel/nfnl"
+	"proxyhealth_exporter/internal/show/nftext"
 )
 
 // savedLine is one netlink message in a saved ruleset. docs/snapshot.md describes the format,

@@ -12,11 +12,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/judge/dataplane"
-	"proxyhealth_exporter/internal/nftext"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kernel/nfnl"
 	"proxyhealth_exporter/internal/read/kernel/nlsock"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/nftext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // Text is a [ruletext.Source] for nf_tables, for one goroutine.

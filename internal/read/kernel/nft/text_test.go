@@ -8,7 +8,7 @@ import (
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // Between a snapshot and a question about it, kube-proxy may have written every rule again.

@@ -9,8 +9,8 @@ import (
 	"proxyhealth_exporter/internal/judge/remedy"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/report"
-	"proxyhealth_exporter/internal/shell"
+	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/shell"
 )
 
 // advice says whether restarting kube-proxy would mend a family, and what else would. It is empty if nothing is wrong.

@@ -13,7 +13,7 @@ import (
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // WriteTraceText writes traces for a terminal. A Service can have many frontends, so only one of each family is shown

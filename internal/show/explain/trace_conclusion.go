@@ -13,7 +13,7 @@ import (
 	"proxyhealth_exporter/internal/judge/trace"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 // conclusion says what becomes of a connection, and why that is right or wrong.

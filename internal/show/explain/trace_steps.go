@@ -12,7 +12,7 @@ import (
 	"proxyhealth_exporter/internal/judge/trace"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 // traceWords words the steps and conclusions of traces, for text and JSON alike.

@@ -8,7 +8,7 @@ import (
 	"unicode"
 
 	"proxyhealth_exporter/internal/judge/verdict"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 // textLimit keeps the answer within about a screen. JSON has every mismatch.

@@ -8,9 +8,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/lab"
-	"proxyhealth_exporter/internal/nftext"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/kernel/nfnl"
+	"proxyhealth_exporter/internal/show/nftext"
 )
 
 // seed adds the rules in a namespace, one for each length, each with the first set that it looks up.

@@ -15,7 +15,7 @@ import (
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 // document is the explanation in every format. Its JSON fields are public.

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/judge/service"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 //go:embed page.html

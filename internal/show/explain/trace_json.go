@@ -8,7 +8,7 @@ import (
 
 	"proxyhealth_exporter/internal/judge/follow"
 	"proxyhealth_exporter/internal/judge/service"
-	"proxyhealth_exporter/internal/ruletext"
+	"proxyhealth_exporter/internal/show/ruletext"
 )
 
 type traceItem struct {

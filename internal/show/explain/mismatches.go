@@ -6,7 +6,7 @@ import (
 
 	"proxyhealth_exporter/internal/judge/compare"
 	"proxyhealth_exporter/internal/judge/service"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 // shownEndpoints is how many a sentence lists.

@@ -21,7 +21,7 @@ import (
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/source"
-	"proxyhealth_exporter/internal/report"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 func staleReport(edit func(*report.Report, *compare.Mismatch)) *report.Report {
