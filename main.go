@@ -20,7 +20,7 @@ import (
 	"proxyhealth_exporter/collector"
 	"proxyhealth_exporter/config"
 	"proxyhealth_exporter/internal/buildinfo"
-	"proxyhealth_exporter/internal/check"
+	"proxyhealth_exporter/internal/command"
 	"proxyhealth_exporter/internal/gctune"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/read/kernel/conntrack"
@@ -57,13 +57,13 @@ func run(args []string, stdout io.Writer) (int, error) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	if c.Check != nil {
-		return check.Run(ctx, c, stdout)
+		return command.Run(ctx, c, stdout)
 	}
 	if c.Snapshot != nil {
-		return check.Snapshot(ctx, c, stdout, os.Stderr)
+		return command.Snapshot(ctx, c, stdout, os.Stderr)
 	}
 	if c.Trace != nil {
-		return check.Trace(ctx, c, stdout)
+		return command.Trace(ctx, c, stdout)
 	}
 	return serve(ctx, c)
 }

@@ -1,5 +1,5 @@
-// Package check holds the commands that look at a node once, or at files: check, trace and snapshot.
-package check
+// Package command holds the commands that look at a node once, or at files: check, trace and snapshot.
+package command
 
 import (
 	"cmp"
