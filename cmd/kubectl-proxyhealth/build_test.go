@@ -23,7 +23,7 @@ func goTool(t *testing.T, goos string, args ...string) string {
 func TestExporterCarriesNoneOfThePlugin(t *testing.T) {
 	exporter, plugin := goTool(t, "linux", "list", "-deps", "."), goTool(t, "linux", "list", "-deps", "./cmd/...")
 	for _, part := range []string{
-		"internal/fleet", "k8s.io/cli-runtime", "spf13/cobra", "tools/portforward", "tools/remotecommand",
+		"cmd/kubectl-proxyhealth/internal/fleet", "k8s.io/cli-runtime", "spf13/cobra", "tools/portforward", "tools/remotecommand",
 		"gorilla/websocket", "client-go/kubernetes/scheme", "k8s.io/api/apps",
 	} {
 		if strings.Contains(exporter, part) || !strings.Contains(plugin, part) {

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/time/rate"
 	"k8s.io/cli-runtime/pkg/printers"
 
-	"proxyhealth_exporter/internal/fleet"
+	"proxyhealth_exporter/cmd/kubectl-proxyhealth/internal/fleet"
 )
 
 // format is the value of -o.

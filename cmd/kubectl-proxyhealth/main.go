@@ -18,8 +18,8 @@ import (
 	_ "k8s.io/client-go/plugin/pkg/client/auth" // the auth providers that kubectl accepts in a kubeconfig
 	"k8s.io/klog/v2"
 
+	"proxyhealth_exporter/cmd/kubectl-proxyhealth/internal/fleet"
 	"proxyhealth_exporter/internal/buildinfo"
-	"proxyhealth_exporter/internal/fleet"
 )
 
 func main() {
