@@ -42,11 +42,11 @@ test-race: modules build/exporter-race ## Run the unit and lab tests alone (PKGS
 
 test-vm: build/exporter ## Test IPVS mode, and the other backends, on Debian's kernel under qemu
 	@$(TOOLS) demo vm
-	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags vm -parallel=2 -timeout=20m -v -run '^TestVM' ./internal/e2e
+	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags vm -parallel=2 -timeout=20m -v -run '^TestVM' ./internal/lab/e2e
 
 test-cluster: modules ## Install, upgrade, break and repair on two nodes with real kubelets (needs root and cgroup v1)
 	@$(TOOLS) cluster demo test
-	$(STATIC) $(GO_TEST) -tags cluster -timeout=15m -v -run '^TestCluster' ./internal/lab/kubelets ./internal/shiptest
+	$(STATIC) $(GO_TEST) -tags cluster -timeout=15m -v -run '^TestCluster' ./internal/lab/kubelets ./internal/lab/shiptest
 
 test-long: modules build/exporter ## Run the lab tests with the seeded ones at full length (PKGS, TESTFLAGS)
 	@$(TOOLS) demo test
@@ -57,7 +57,7 @@ fuzz: modules ## Run each fuzz target for FUZZTIME (PKGS)
 
 soak: build/exporter ## Watch the exporter's resources through long churn, and beside a million flows (TESTFLAGS)
 	@$(TOOLS) demo test vm
-	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags $(TAGS) -timeout=2h -v -run '^TestSoak' ./internal/e2e
+	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags $(TAGS) -timeout=2h -v -run '^TestSoak' ./internal/lab/e2e
 
 bench: build/exporter ## Measure the exporter beside kube-proxy (BENCHFLAGS)
 	@$(TOOLS) demo

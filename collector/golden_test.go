@@ -22,7 +22,7 @@ var update = flag.Bool("update", false, "write testdata/scrape.txt instead of co
 
 // TestGoldenScrape shows every series, with its value, for captured rules in which one IPv4 endpoint is wrong.
 func TestGoldenScrape(t *testing.T) {
-	const captures, golden = "../internal/testdata/kube-proxy-1.36/", "testdata/scrape.txt"
+	const captures, golden = "../internal/lab/testdata/kube-proxy-1.36/", "testdata/scrape.txt"
 	rules, err := os.ReadFile(captures + "ipv4.iptables")
 	must(t, err)
 	damaged := t.TempDir() + "/ipv4.iptables"

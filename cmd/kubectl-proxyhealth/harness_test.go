@@ -24,7 +24,7 @@ import (
 func TestMain(m *testing.M) { lab.Main(m) }
 
 // cluster is a real API server with no kubelet. Every pod has the address of the server's own node, so the pod proxy
-// reaches whatever listens there on the pod's port. What needs a kubelet is tested in internal/shiptest.
+// reaches whatever listens there on the pod's port. What needs a kubelet is tested in internal/lab/shiptest.
 type cluster struct {
 	*lab.Cluster
 	kubeconfig string

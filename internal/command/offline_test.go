@@ -18,7 +18,7 @@ import (
 
 func TestMain(m *testing.M) { lab.Main(m) }
 
-const captures = "../testdata/kube-proxy-1.36/"
+const captures = "../lab/testdata/kube-proxy-1.36/"
 
 func captured(t *testing.T, name string) string {
 	text, err := os.ReadFile(captures + name)

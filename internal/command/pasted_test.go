@@ -9,7 +9,7 @@ import (
 	"testing"
 )
 
-const pasted = "../testdata/pasted/"
+const pasted = "../lab/testdata/pasted/"
 
 // Each file is checked with good.iptables or objects.json, and again through a snapshot if it can be read.
 func TestPastedFiles(t *testing.T) {

@@ -79,7 +79,7 @@ func TestVersion1StaysReadable(t *testing.T) {
 		"nftables": {unhooked, blocked}, "iptables-nft": {unhooked, blocked}, "iptables-legacy": {unhooked, blocked},
 		"ipvs": {`IPv4 is correct \[healthy, ipvs, 3 of 3`, `default/web:http .*\[fd00:10:244:1::1\]:8080.*\[missing_endpoint\]`},
 	} {
-		cmd := unprivileged(t, "check", "--snapshot", "../testdata/snapshots/v1-"+backend+".tar.gz")
+		cmd := unprivileged(t, "check", "--snapshot", "../lab/testdata/snapshots/v1-"+backend+".tar.gz")
 		cmd.Env = []string{"PATH="}
 		out, _ := cmd.CombinedOutput()
 		for _, phrase := range phrases {

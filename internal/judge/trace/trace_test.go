@@ -148,7 +148,7 @@ func (l *listing) read(t testing.TB) *ruleset.Table {
 }
 
 func captured(t testing.TB) (nat, filter *listing) {
-	text, err := os.ReadFile("../../testdata/kube-proxy-1.36/ipv4.iptables")
+	text, err := os.ReadFile("../../lab/testdata/kube-proxy-1.36/ipv4.iptables")
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -17,7 +17,7 @@ import (
 
 func TestMain(m *testing.M) { lab.Main(m) }
 
-func testdata(name string) string { return string(must(os.ReadFile("../../testdata/" + name))) }
+func testdata(name string) string { return string(must(os.ReadFile("../../lab/testdata/" + name))) }
 
 func replace(text, pattern, with string) string {
 	edited := regexp.MustCompile(pattern).ReplaceAllString(text, with)

@@ -32,7 +32,7 @@ import (
 	"proxyhealth_exporter/internal/show/ruletext"
 )
 
-const captures = "../../testdata/kube-proxy-1.36/"
+const captures = "../../lab/testdata/kube-proxy-1.36/"
 
 func pack(t testing.TB, files Files) []byte {
 	var out bytes.Buffer
@@ -42,8 +42,8 @@ func pack(t testing.TB, files Files) []byte {
 
 func small(t testing.TB) []byte {
 	return pack(t, Files{
-		Rules:   []string{"../../testdata/pasted/good.iptables", "../../testdata/pasted/terse.nft"},
-		Objects: []string{"../../testdata/pasted/objects.json"},
+		Rules:   []string{"../../lab/testdata/pasted/good.iptables", "../../lab/testdata/pasted/terse.nft"},
+		Objects: []string{"../../lab/testdata/pasted/objects.json"},
 	})
 }
 
@@ -177,7 +177,7 @@ func TestEveryFieldIsSaved(t *testing.T) {
 
 // A reader passes over a field that it doesn't know, so one that was renamed would be lost in silence.
 func TestNoStoredFieldIsForgotten(t *testing.T) {
-	paths := must(filepath.Glob("../../testdata/snapshots/*.tar.gz"))
+	paths := must(filepath.Glob("../../lab/testdata/snapshots/*.tar.gz"))
 	if len(paths) < 4 {
 		t.Fatalf("found only %v", paths)
 	}
@@ -202,7 +202,7 @@ func TestNoStoredFieldIsForgotten(t *testing.T) {
 func TestASnapshotKeepsNoUnusedField(t *testing.T) {
 	objects := replace(testdata("pasted/objects.json"), `"metadata": \{`, `$0"annotations": {"token": "hunter2"}, `)
 	objects = replace(objects, `"labels": \{`, `$0"team": "hunter2", `)
-	files := untar(pack(t, Files{Rules: []string{"../../testdata/pasted/good.iptables"}, Objects: []string{save(t, objects)}}))
+	files := untar(pack(t, Files{Rules: []string{"../../lab/testdata/pasted/good.iptables"}, Objects: []string{save(t, objects)}}))
 	if text := fmt.Sprint(files); strings.Contains(text, "hunter2") || !strings.Contains(files[objectsFile], "10.96.132.51") {
 		t.Errorf("got %s", text)
 	}
@@ -284,7 +284,7 @@ func FuzzSnapshot(f *testing.F) {
 	data := small(f)
 	files := untar(data)
 	f.Add("", data)
-	onNode := untar(must(os.ReadFile("../../testdata/snapshots/v1-ipvs.tar.gz")))
+	onNode := untar(must(os.ReadFile("../../lab/testdata/snapshots/v1-ipvs.tar.gz")))
 	for _, name := range []string{hostFile, healthFile, kubeProxyFile, ipvsName(inet.IPv4)} {
 		files[name] = onNode[name]
 	}

@@ -69,7 +69,7 @@ func TestListingSharesWhatIsUnchanged(t *testing.T) {
 }
 
 func capture(t testing.TB, name string) string {
-	text, err := os.ReadFile("../../testdata/kube-proxy-1.36/" + name)
+	text, err := os.ReadFile("../../lab/testdata/kube-proxy-1.36/" + name)
 	if err != nil {
 		t.Fatal(err)
 	}

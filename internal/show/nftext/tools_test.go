@@ -17,7 +17,7 @@ import (
 
 func TestMain(m *testing.M) { lab.Main(m) }
 
-const capture = "../../testdata/kube-proxy-1.36/"
+const capture = "../../lab/testdata/kube-proxy-1.36/"
 
 func read(t testing.TB, path string) string {
 	t.Helper()

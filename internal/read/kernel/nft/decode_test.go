@@ -77,7 +77,7 @@ COMMIT
 
 // loadCapture loads a family's iptables capture, with other programs' rules added, and returns its text.
 func loadCapture(t testing.TB, f inet.Family) string {
-	text, err := os.ReadFile("../../../testdata/kube-proxy-1.36/" + strings.ToLower(f.String()) + ".iptables")
+	text, err := os.ReadFile("../../../lab/testdata/kube-proxy-1.36/" + strings.ToLower(f.String()) + ".iptables")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -126,7 +126,7 @@ func TestNetlinkAndTextAgree(t *testing.T) {
 func FuzzEvents(f *testing.F) {
 	load(f, "flush ruleset")
 	loadCapture(f, inet.IPv4)
-	must(f, "", "nft", "-f", "../../../testdata/kube-proxy-1.36/nftables.nft")
+	must(f, "", "nft", "-f", "../../../lab/testdata/kube-proxy-1.36/nftables.nft")
 	conn, err := nfnl.Dial(f.Context())
 	if err != nil {
 		f.Fatal(err)

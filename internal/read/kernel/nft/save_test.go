@@ -34,7 +34,7 @@ func TestReplayGivesWhatTheKernelGives(t *testing.T) {
 	load(t, "flush ruleset")
 	loadCapture(t, inet.IPv4)
 	loadCapture(t, inet.IPv6)
-	must(t, "", "nft", "-f", "../../../testdata/kube-proxy-1.36/nftables.nft")
+	must(t, "", "nft", "-f", "../../../lab/testdata/kube-proxy-1.36/nftables.nft")
 	load(t, `table inet other {
 		set clients { type ipv4_addr; flags dynamic; elements = { 203.0.113.7 }; }
 		set ranges { type ipv4_addr; flags interval; elements = { 10.0.0.0/8 }; }

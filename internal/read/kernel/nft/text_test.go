@@ -13,7 +13,7 @@ import (
 
 // Between a snapshot and a question about it, kube-proxy may have written every rule again.
 func TestTextOutlastsARewrite(t *testing.T) {
-	native, err := os.ReadFile("../../../testdata/kube-proxy-1.36/nftables.nft")
+	native, err := os.ReadFile("../../../lab/testdata/kube-proxy-1.36/nftables.nft")
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	root      = "../.."
+	root      = "../../.."
 	chart     = root + "/deploy/helm/proxyhealth-exporter"
 	rulesFile = root + "/alerts/proxyhealth.yaml"
 	// name is that of the container, and of the standalone DaemonSet and its account.
