@@ -69,7 +69,7 @@ func (t *Trace) FaultyStep(e trace.End) int {
 	case t.rulesAreRight(e): // the fault is in the choice among the endpoints
 		return first(func(s trace.Step) bool { return s.Share < 1 || Translates(s) || isChoice(s) })
 	case reason == service.Masquerade && e.Masquerade:
-		return last(func(s trace.Step) bool { return s.Action == ruleset.Masquerade })
+		return last(func(s trace.Step) bool { return ruleset.IsSNAT(s.Action) })
 	case reason == service.Masquerade:
 		return last(func(s trace.Step) bool { return IsGap(s) && s.Hook == ruleset.Postrouting })
 	case e.Verdict == service.Forward:

@@ -63,7 +63,7 @@ func (t *Tracer) declare(before map[service.Frontend]Row) {
 
 // acts reports whether an action can forward, reject or drop.
 func acts(a ruleset.Action) bool {
-	return a != nil && a != ruleset.Accept && a != ruleset.Return && a != ruleset.Masquerade
+	return a != nil && a != ruleset.Accept && a != ruleset.Return && !ruleset.IsSNAT(a)
 }
 
 func declarations(table *ruleset.Table, chain string, note func(ruleset.Destination, service.Owner)) {

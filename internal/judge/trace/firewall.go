@@ -203,7 +203,7 @@ func (s *screening) matches(f *frame, rule *ruleset.Rule, followed bool, d doubt
 	d.unsure = d.unsure || step.Assumed != ""
 	for _, term := range rule.Terms {
 		switch t := term.(type) {
-		case ruleset.LoseMark:
+		case ruleset.Assign:
 			s.p.unknown = ^uint32(0)
 		case ruleset.SetMark:
 			if d.unsure || d.singled {
@@ -274,7 +274,7 @@ func (t *Tracer) weigh(r *ruleset.Rule, proxyChain, followed bool) (can powers, 
 			can.sets |= changedBits(m)
 		case sets:
 			can.blurs |= changedBits(m)
-		case term == ruleset.Term(ruleset.LoseMark{}):
+		case term == ruleset.Term(ruleset.LoseMark()):
 			can.blurs = ^uint32(0)
 		}
 	}

@@ -103,7 +103,7 @@ func (w *walker) apply(f *frame, rule *ruleset.Rule, m match, p *packet) {
 		case ruleset.SetMark:
 			w.setMark(f, t, p)
 			changes = true
-		case ruleset.LoseMark:
+		case ruleset.Assign:
 			p.unknown = ^uint32(0)
 		case ruleset.Remember:
 			p.remembered, changes = sticky{t.List, t.For}, true

@@ -91,7 +91,7 @@ func (w *walker) test(f *frame, strict bool, term ruleset.Term, p *packet) answe
 		}
 	case ruleset.Never:
 		return no
-	case ruleset.SetMark, ruleset.LoseMark, ruleset.Remember, ruleset.Account, ruleset.Comment:
+	case ruleset.SetMark, ruleset.Assign, ruleset.Remember, ruleset.Account, ruleset.Comment:
 		return yes
 	}
 	return unjudged

@@ -171,6 +171,13 @@ func (w *walker) act(f *frame, action ruleset.Action, p *packet) sequel {
 		if f.job == translates {
 			return w.spread(f, a, p)
 		}
+	case ruleset.SNAT:
+		if f.job == masquerades {
+			if p.masquerade = otherProgram; f.own && !p.borrowedMark {
+				p.masquerade = kubeProxy
+			}
+			return w.end(f, p, service.Pass)
+		}
 	case *ruleset.Balance:
 		return w.balance(f, a, p)
 	case *ruleset.Dispatch:
@@ -194,11 +201,6 @@ func (w *walker) verdict(f *frame, v ruleset.Verdict, p *packet) sequel {
 		return w.end(f, p, service.Pass)
 	case v == ruleset.Return:
 		return sequel{returns: true, back: p.share}
-	case v == ruleset.Masquerade && f.job == masquerades:
-		if p.masquerade = otherProgram; f.own && !p.borrowedMark {
-			p.masquerade = kubeProxy
-		}
-		return w.end(f, p, service.Pass)
 	case f.job == masquerades && !f.own: // a drop there is another program's filter rule
 	case v == ruleset.Drop:
 		return w.end(f, p, service.Drop)

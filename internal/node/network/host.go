@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/routing"
 )
 
 // Host is the network of one node.
@@ -49,6 +50,9 @@ type Stack struct {
 	NotForwarding []string `json:"not_forwarding,omitempty"`
 	// GlobalForwardingOff is the state of the sysctl that sets them all. Single interfaces may forward in spite of it.
 	GlobalForwardingOff bool `json:"global_forwarding_off,omitempty"`
+
+	// Routing is nil in a snapshot that lacks it.
+	Routing *routing.State `json:"routing,omitempty"`
 
 	// The routes of a packet that the node sends, or that arrives by an Entrance.
 	// They are what they would be with forwarding on.

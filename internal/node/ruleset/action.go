@@ -23,8 +23,8 @@ const (
 	Drop
 	Reject
 	Return
-	// Masquerade is any source NAT. It ends a chain as Accept does.
-	Masquerade
+	// Queue hands the packet to a program, which accepts or drops it.
+	Queue
 )
 
 type (
@@ -36,6 +36,12 @@ type (
 	DNAT netip.AddrPort
 	// DNATRange is a DNAT to any address and port between those of From and To.
 	DNATRange struct{ From, To netip.AddrPort }
+	// SNAT rewrites the source to an address and port between those of From and To. The zero address is
+	// that of the outgoing interface, which is masquerading. Port 0 keeps the port, unless Random is set.
+	SNAT struct {
+		From, To netip.AddrPort
+		Random   bool
+	}
 	// Dispatch takes the action that a map holds for the packet, if any.
 	Dispatch struct{ Lookup }
 	// Pick takes the action that a map holds for a random number in [Offset, Offset+Modulus), if any.
@@ -61,6 +67,7 @@ func (Jump) action()      {}
 func (Goto) action()      {}
 func (DNAT) action()      {}
 func (DNATRange) action() {}
+func (SNAT) action()      {}
 func (*Dispatch) action() {}
 func (*Pick) action()     {}
 func (*Balance) action()  {}
@@ -72,6 +79,12 @@ func Translation(from, to netip.AddrPort) Action {
 		return DNAT(to)
 	}
 	return DNATRange{from, to}
+}
+
+// IsSNAT reports whether an action rewrites the source.
+func IsSNAT(a Action) bool {
+	_, is := a.(SNAT)
+	return is
 }
 
 // Target returns the chain that a Jump or Goto leads to.
@@ -92,7 +105,7 @@ func Extension(name string) Action {
 	case "REJECT":
 		return Reject
 	case "MASQUERADE", "SNAT":
-		return Masquerade
+		return SNAT{}
 	case "LOG", "NFLOG", "ULOG", "AUDIT", "TRACE", "CT", "NOTRACK", "TCPMSS", "SET",
 		"CHECKSUM", "CLASSIFY", "DSCP", "TOS", "TEE", "SECMARK", "CONNSECMARK", "IDLETIMER", "RATEEST":
 		return nil

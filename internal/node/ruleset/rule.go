@@ -7,7 +7,8 @@ import (
 	"proxyhealth_exporter/internal/node/inet"
 )
 
-// Rule applies its Action to a packet that passes all its Terms, in order.
+// Rule applies its Action to a packet that passes all its Terms. They run in order until one fails, so a term
+// that changes the packet does so even if a later one fails.
 type Rule struct {
 	// Sum is equal for two rules from one reader when they were written alike.
 	Sum   uint64
@@ -26,7 +27,7 @@ func (r *Rule) Comment() string {
 	return ""
 }
 
-// Term is a test of a packet, or a side effect that always passes.
+// Term is a test of a packet, or a change to it that always passes.
 type Term interface{ term() }
 
 // Side picks a packet's source or destination.
@@ -78,9 +79,37 @@ type (
 		Ranges []PortIn
 		Not    bool
 	}
-	// StateIn passes a packet whose connection is in any of the states that are set. The other
-	// states, such as INVALID, are never those of a first packet or of its reply.
-	StateIn struct{ New, Established, DNAT, SNAT, Not bool }
+	// StateIn passes a packet that is in any of the states that are set. No packet of a handshake is RELATED.
+	StateIn struct{ New, Established, Invalid, Untracked, DNAT, SNAT, Not bool }
+	// FieldIn tests From <= field&Mask <= To, for a number that has no term of its own.
+	FieldIn struct {
+		Field          Field
+		Not            bool
+		Mask, From, To uint32
+	}
+	// FieldBetween tests From <= field&Mask <= To, for conntrack's addresses and for masks that are no prefix.
+	// A zero Mask keeps every bit.
+	FieldBetween struct {
+		Field          Field
+		Not            bool
+		Mask, From, To netip.Addr
+	}
+	// AnyOf passes a packet that passes one of some tests. With Not, it passes one that passes none.
+	AnyOf struct {
+		Tests []Term
+		Not   bool
+	}
+	// ReversePath tests whether the route back to a packet's source leaves by the interface that the packet came by.
+	ReversePath struct {
+		// Loose takes any interface. Mark routes with the packet's mark, and AcceptLocal lets the node's own address pass.
+		Loose, Mark, AcceptLocal, Not bool
+	}
+	// Ordinary is a test whose answer follows from the client being an ordinary, first one: it is under
+	// every limit of rate, bytes and connections, and on no list of recent clients. What names the test.
+	Ordinary struct {
+		What   string
+		Passes bool
+	}
 	// MarkIs tests mark&Mask == Value.
 	MarkIs struct {
 		Mask, Value uint32
@@ -95,6 +124,12 @@ type (
 	}
 	// FromBridge tests whether the packet arrived by a port of a bridge.
 	FromBridge struct{ Not bool }
+	// OnBridgePort tests the name of that port or, with Out, of the port by which the packet crosses its bridge.
+	// A packet without such a port has no name to match.
+	OnBridgePort struct {
+		Name             string
+		Prefix, Out, Not bool
+	}
 	// ViaIPVS passes a packet that IPVS has taken for a virtual server.
 	ViaIPVS struct {
 		To       netip.AddrPort
@@ -109,20 +144,44 @@ type (
 	Chance struct{ Share float32 }
 	// Never passes nothing.
 	Never struct{}
-	// Recall passes a client that List remembers. Within is zero when the list has its own timeout.
+	// Recall passes a packet whose source List remembers. Within is zero when the list has its own timeout.
 	Recall struct {
 		List   string
 		Within time.Duration
+		// Hits is how often it must have been remembered, if that is more than once.
+		Hits uint32
+		// ByDst takes the destination for the source. With Update, a packet that is found counts as one more hit.
+		ByDst, Update, Not bool
 	}
-	// Remember adds the client to List. For is zero when the list or its reader has the timeout.
+	// Remember adds a packet's source, or with ByDst its destination, to List. For is zero when the list or its
+	// reader has the timeout.
 	Remember struct {
-		List string
-		For  time.Duration
+		List  string
+		For   time.Duration
+		ByDst bool
 	}
 	// SetMark sets the mark to mark&Keep ^ Flip.
 	SetMark struct{ Keep, Flip uint32 }
-	// LoseMark sets the mark to a value that can't be known, such as the connection's.
-	LoseMark struct{}
+	// Assign sets To, which is FieldMark or FieldConnMark, to To&Keep ^ From&Take ^ Flip. From may be any number.
+	// It does nothing if the packet lacks To. If the packet lacks From it does nothing either, and with
+	// Fails it then fails as a test does.
+	Assign struct {
+		To, From         Field
+		Fails            bool
+		Keep, Take, Flip uint32
+	}
+	// AssignFromMap sets To to the [Element.Word] that a map holds for the packet. It fails if there is none.
+	AssignFromMap struct {
+		To Field
+		Lookup
+	}
+	// Track tells conntrack what to do with a packet that it has not seen yet. The first that a packet meets holds.
+	// With no field set it stands for a choice of helper or timeout, which also keeps a later one from holding.
+	Track struct {
+		// Skip is NOTRACK. Zone holds in both directions, and Unknown is set for any other kind of zone.
+		Skip, Unknown bool
+		Zone          uint16
+	}
 	// Account counts the packet in an nfacct object.
 	Account struct{ Object string }
 	// Comment passes everything. It is a term so that the many rules without one pay nothing for it.
@@ -131,28 +190,39 @@ type (
 	Opaque struct{ What string }
 )
 
-func (AddrIn) term()      {}
-func (AddrBetween) term() {}
-func (AddrLocal) term()   {}
-func (FamilyIs) term()    {}
-func (ProtocolIs) term()  {}
-func (PortIn) term()      {}
-func (PortAmong) term()   {}
-func (StateIn) term()     {}
-func (MarkIs) term()      {}
-func (OnInterface) term() {}
-func (FromBridge) term()  {}
-func (ViaIPVS) term()     {}
-func (LoseMark) term()    {}
-func (*InSet) term()      {}
-func (Chance) term()      {}
-func (Never) term()       {}
-func (Recall) term()      {}
-func (Remember) term()    {}
-func (SetMark) term()     {}
-func (Account) term()     {}
-func (Comment) term()     {}
-func (Opaque) term()      {}
+func (AddrIn) term()         {}
+func (AddrBetween) term()    {}
+func (AddrLocal) term()      {}
+func (FamilyIs) term()       {}
+func (ProtocolIs) term()     {}
+func (PortIn) term()         {}
+func (PortAmong) term()      {}
+func (StateIn) term()        {}
+func (MarkIs) term()         {}
+func (OnInterface) term()    {}
+func (FromBridge) term()     {}
+func (ViaIPVS) term()        {}
+func (FieldIn) term()        {}
+func (*FieldBetween) term()  {}
+func (*AnyOf) term()         {}
+func (ReversePath) term()    {}
+func (Ordinary) term()       {}
+func (OnBridgePort) term()   {}
+func (Assign) term()         {}
+func (*AssignFromMap) term() {}
+func (Track) term()          {}
+func (*InSet) term()         {}
+func (Chance) term()         {}
+func (Never) term()          {}
+func (Recall) term()         {}
+func (Remember) term()       {}
+func (SetMark) term()        {}
+func (Account) term()        {}
+func (Comment) term()        {}
+func (Opaque) term()         {}
+
+// LoseMark returns the term that sets the mark to a value that can't be known.
+func LoseMark() Assign { return Assign{To: FieldMark, From: FieldUnknown, Take: ^uint32(0)} }
 
 // NewAddrIn returns the test for a valid prefix.
 func NewAddrIn(p netip.Prefix, side Side, not bool) AddrIn {

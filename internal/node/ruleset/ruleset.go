@@ -28,13 +28,26 @@ const (
 type TableID struct {
 	Engine Engine
 	Family inet.Family
-	// Dual marks an nftables table of the inet family, which serves both.
-	Dual bool
-	Name string
+	// Dual marks an nftables table of the inet, netdev or bridge family, which serves both.
+	Dual  bool
+	Layer Layer
+	Name  string
 }
 
-// Serves reports whether packets of a family pass through the table.
-func (id TableID) Serves(f inet.Family) bool { return id.Dual || id.Family == f }
+// Layer is where a table's chains are attached.
+type Layer uint8
+
+// The layers.
+const (
+	LayerIP Layer = iota
+	LayerNetDev
+	LayerBridge
+)
+
+// Serves reports whether packets of a family pass through the table in the IP layer.
+func (id TableID) Serves(f inet.Family) bool {
+	return id.Layer == LayerIP && (id.Dual || id.Family == f)
+}
 
 // Table is a set of chains and the sets that they use.
 type Table struct {
@@ -72,11 +85,16 @@ const (
 	Forward
 	Output
 	Postrouting
-	HookCount
+	// Ingress and Egress belong to single interfaces.
+	Ingress
+	Egress
+
+	// HookCount counts the hooks of the IP layer and of bridges.
+	HookCount = Ingress
 )
 
 func (h Hook) String() string {
-	return [...]string{"prerouting", "input", "forward", "output", "postrouting"}[h]
+	return [...]string{"prerouting", "input", "forward", "output", "postrouting", "ingress", "egress"}[h]
 }
 
 // The priorities at which the kernel runs every destination NAT chain, and every
@@ -94,6 +112,12 @@ type Base struct {
 	NAT      bool
 	// Drops is set when the chain's policy is drop.
 	Drops bool
+	// Reroutes is set for an output chain after which a packet with a new mark is routed again:
+	// nftables' type route, and iptables' mangle table.
+	Reroutes bool
+	// Devices names the interfaces of an ingress or egress chain, with a space between them.
+	// A name that ends in * stands for all that start so.
+	Devices string
 }
 
 // Redirects reports whether the chain can change a packet's destination.

@@ -12,29 +12,21 @@ import (
 	"proxyhealth_exporter/internal/node/inet"
 )
 
-// Field is one part of a set's key. Keys are laid out as nf_tables does it:
-// big-endian, with each field of a concatenation padded to four bytes.
-type Field uint8
-
-// The fields.
-const (
-	FieldDst Field = iota
-	FieldSrc
-	FieldProtocol
-	FieldPort
-	// These are only ever the whole key of an anonymous set: nf_tables' bit for the
-	// connection's state, and an interface's name padded to 16 bytes.
-	FieldState
-	FieldInName
-	FieldOutName
-	// FieldNumber is a [Pick]'s random number, which alone is host-endian. It only ever ends a key.
-	FieldNumber
-)
-
-// Lookup is a search of a set for a key made of packet fields.
+// Lookup is a search of a set for a key made of packet fields. Keys are laid out as nf_tables
+// does it: each field in its own byte order, and in a concatenation padded to four bytes.
 type Lookup struct {
 	Fields []Field
 	Set    SetRef
+	// Form is nil unless the rule changes the key before it searches.
+	Form *KeyForm
+}
+
+// KeyForm is what a rule does to the fields of a key.
+type KeyForm struct {
+	// Mask is laid out as the key, before any swap, and is empty if no bit is masked.
+	Mask string
+	// Swapped has bit n set when field n is turned from the host's byte order to big-endian, as for a set of ranges.
+	Swapped uint8
 }
 
 // ByAddress reports whether the key holds an address.
@@ -64,8 +56,10 @@ type Set struct {
 	// Fields is the layout of an ipset's keys. Its first address is FieldDst and its second FieldSrc,
 	// whichever addresses a rule matches them against. A network is a range up to [Element.Through].
 	Fields []Field
-	// Dynamic sets are filled by packets, so their elements are not mirrored.
+	// Dynamic sets are filled by packets, or lose elements by a timeout. Neither sends an event.
 	Dynamic bool
+	// Unread is set when the elements are not held here.
+	Unread  bool
 	Timeout time.Duration
 	// Interval sets hold ranges.
 	Interval bool
@@ -105,6 +99,16 @@ func (e *Element) Number() (uint32, bool) {
 		return 0, false
 	}
 	return binary.NativeEndian.Uint32([]byte(e.Key[len(e.Key)-4:])), true
+}
+
+// Word returns a map's value of four bytes, such as a mark. It was read as the IPv4 address that it would spell.
+func (e *Element) Word() (uint32, bool) {
+	to, ok := e.Action.(DNAT)
+	address := netip.AddrPort(to).Addr()
+	if !ok || !address.Is4() {
+		return 0, false
+	}
+	return binary.NativeEndian.Uint32(address.AsSlice()), true
 }
 
 // Elements yields every element, in no order.
@@ -159,9 +163,9 @@ func (e *Element) Spans(fields []Field, key []byte) bool {
 	if len(e.Key) != len(key) || len(e.Through) != len(key) {
 		return false
 	}
-	for _, p := range layout(fields, len(key)) {
-		k := key[p.from:p.to]
-		if bytes.Compare(k, []byte(e.Key[p.from:p.to])) < 0 || bytes.Compare(k, []byte(e.Through[p.from:p.to])) > 0 {
+	for _, p := range Layout(fields, len(key)) {
+		k := key[p.From:p.To]
+		if bytes.Compare(k, []byte(e.Key[p.From:p.To])) < 0 || bytes.Compare(k, []byte(e.Through[p.From:p.To])) > 0 {
 			return false
 		}
 	}
@@ -187,7 +191,7 @@ func (k Key) Append(b []byte, fields []Field) []byte {
 			b = append(b, byte(k.Protocol))
 		case FieldPort:
 			b = binary.BigEndian.AppendUint16(b, k.Port)
-		case FieldNumber, FieldState, FieldInName, FieldOutName: // no part of a Key
+		default: // no part of a Key
 		}
 		for len(fields) > 1 && len(b)%4 != 0 {
 			b = append(b, 0)
@@ -199,45 +203,44 @@ func (k Key) Append(b []byte, fields []Field) []byte {
 // ParseKey is the reverse of Append. Fields that raw is too short for stay zero.
 func ParseKey(fields []Field, raw string) Key {
 	var k Key
-	for _, p := range layout(fields, len(raw)) {
-		b := []byte(raw[p.from:p.to])
+	for _, p := range Layout(fields, len(raw)) {
+		b := []byte(raw[p.From:p.To])
 		switch {
-		case p.field == FieldDst:
+		case p.Field == FieldDst:
 			k.Dst, _ = netip.AddrFromSlice(b)
-		case p.field == FieldSrc:
+		case p.Field == FieldSrc:
 			k.Src, _ = netip.AddrFromSlice(b)
-		case p.field == FieldProtocol && len(b) >= 1:
+		case p.Field == FieldProtocol && len(b) >= 1:
 			k.Protocol = inet.Protocol(b[0])
-		case p.field == FieldPort && len(b) >= 2:
+		case p.Field == FieldPort && len(b) >= 2:
 			k.Port = binary.BigEndian.Uint16(b)
 		}
 	}
 	return k
 }
 
-type place struct {
-	field    Field
-	from, to int
+// Place is where a field lies in a key, with its padding.
+type Place struct {
+	Field    Field
+	From, To int
 }
 
-// layout finds each field in a key of n bytes. Addresses share what the other fields leave.
-func layout(fields []Field, n int) []place {
-	addrs := 0
+// Layout finds each field in a key of n bytes. Addresses share what the other fields leave.
+func Layout(fields []Field, n int) []Place {
+	padded := func(f Field, address int) int { return (f.Size(address) + 3) &^ 3 }
+	addresses, left := 0, n
 	for _, f := range fields {
-		if f == FieldDst || f == FieldSrc {
-			addrs++
+		left -= padded(f, 0)
+		if f.IsAddress() {
+			addresses++
 		}
 	}
-	addrLen := max(n-4*(len(fields)-addrs), 0) / max(addrs, 1)
-	places := make([]place, 0, 4)
+	address := max(left, 0) / max(addresses, 1)
+	places := make([]Place, 0, 4)
 	at := 0
 	for _, f := range fields {
-		size := 4
-		if f == FieldDst || f == FieldSrc {
-			size = addrLen
-		}
-		end := min(at+size, n)
-		places = append(places, place{f, at, end})
+		end := min(at+padded(f, address), n)
+		places = append(places, Place{f, at, end})
 		at = end
 	}
 	return places

@@ -34,10 +34,10 @@ func (p *ruleParser) target(head option, options []option) error {
 		if value, mask, ok := parseMark(arg("--set-xmark")); ok {
 			p.add(ruleset.SetMark{Keep: ^mask, Flip: value})
 		} else {
-			p.add(ruleset.LoseMark{})
+			p.add(ruleset.LoseMark())
 		}
 	case name == "CONNMARK":
-		p.add(ruleset.LoseMark{})
+		p.add(ruleset.LoseMark())
 	case name == "DNAT":
 		action = parseDNAT(arg("--to-destination"))
 	case name == "REDIRECT":

@@ -100,6 +100,8 @@ func stepAction(s trace.Step) string {
 		return "dnat " + netip.AddrPort(a).String()
 	case ruleset.DNATRange:
 		return fmt.Sprintf("dnat %v-%v", a.From, a.To)
+	case ruleset.SNAT:
+		return "masquerade"
 	case *ruleset.Balance:
 		if len(a.Servers) == 0 {
 			return "reject"
@@ -108,7 +110,7 @@ func stepAction(s trace.Step) string {
 	case ruleset.Verdict:
 		return map[ruleset.Verdict]string{
 			ruleset.Continue: "continue", ruleset.Accept: "accept", ruleset.Drop: "drop", ruleset.Reject: "reject",
-			ruleset.Return: "return", ruleset.Masquerade: "masquerade",
+			ruleset.Return: "return", ruleset.Queue: "unknown",
 		}[a]
 	case nil:
 		if s.Rule.Position == 0 {

@@ -166,7 +166,7 @@ func (d *decoder) expression(name []byte, data nfnl.Attrs) {
 	case "reject":
 		d.act(ruleset.Reject)
 	case "masq":
-		d.act(ruleset.Masquerade)
+		d.act(ruleset.SNAT{})
 	case "immediate":
 		d.immediate(data)
 	case "cmp":

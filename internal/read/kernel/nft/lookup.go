@@ -154,7 +154,7 @@ func (d *decoder) dynset(e *expr.Dynset) {
 
 func (d *decoder) nat(e *expr.NAT) {
 	if e.Type != expr.NATTypeDestNAT {
-		d.act(ruleset.Masquerade)
+		d.act(ruleset.SNAT{})
 		return
 	}
 	if !d.familyKnown && (e.Family == unix.NFPROTO_IPV4 || e.Family == unix.NFPROTO_IPV6) {

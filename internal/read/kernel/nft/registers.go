@@ -137,7 +137,7 @@ func (d *decoder) setMark(v value) {
 	case v.kind == kindMark && !v.plain():
 		d.add(ruleset.SetMark{Keep: native(v.mask, 0), Flip: native(v.xor, 0)})
 	case v.kind != kindMark:
-		d.add(ruleset.LoseMark{})
+		d.add(ruleset.LoseMark())
 	}
 }
 

@@ -240,10 +240,10 @@ func (d *decoder) target(data nfnl.Attrs) {
 		if e.revision == 2 && len(e.info) >= 8 {
 			d.add(ruleset.SetMark{Flip: e.u32(0), Keep: ^e.u32(4)})
 		} else {
-			d.add(ruleset.LoseMark{})
+			d.add(ruleset.LoseMark())
 		}
 	case "CONNMARK":
-		d.add(ruleset.LoseMark{})
+		d.add(ruleset.LoseMark())
 	case "DNAT":
 		d.act(d.natRange("DNAT", e))
 	case "REDIRECT", "NETMAP": // these share a layout

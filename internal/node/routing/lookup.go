@@ -1,0 +1,76 @@
+package routing
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"sort"
+)
+
+// Link returns the interface with an index, or nil.
+func (s *State) Link(index LinkIndex) *Link {
+	at, found := slices.BinarySearchFunc(s.Links, index, func(l Link, index LinkIndex) int {
+		return cmp.Compare(l.Index, index)
+	})
+	if !found {
+		return nil
+	}
+	return &s.Links[at]
+}
+
+// LinkNamed returns the interface with a name, or nil.
+func (s *State) LinkNamed(name string) *Link {
+	at := slices.IndexFunc(s.Links, func(l Link) bool { return l.Name == name })
+	if at < 0 {
+		return nil
+	}
+	return &s.Links[at]
+}
+
+// SortRoutes orders routes so that, within a table, the first that holds an address is the one that the kernel takes.
+// Routes that tie keep the kernel's order.
+func SortRoutes(routes []Route) {
+	slices.SortStableFunc(routes, func(a, b Route) int {
+		return cmp.Or(a.compare(b.Table, b.To), cmp.Compare(b.From.Bits(), a.From.Bits()), cmp.Compare(a.Metric, b.Metric))
+	})
+}
+
+func (r *Route) compare(table uint32, to netip.Prefix) int {
+	return cmp.Or(cmp.Compare(r.Table, table), cmp.Compare(to.Bits(), r.To.Bits()), r.To.Addr().Compare(to.Addr()))
+}
+
+// Find returns the route that a table has for a packet, or nil.
+func (s *State) Find(table uint32, src, dst netip.Addr) *Route {
+	routes := s.Routes
+	// Each turn searches for one length of prefix, and then goes on to the next shorter one that the table has.
+	for bits := dst.BitLen(); bits >= 0; {
+		to, _ := dst.Prefix(bits)
+		routes = routes[sort.Search(len(routes), func(i int) bool { return routes[i].compare(table, to) >= 0 }):]
+		for ; len(routes) > 0 && routes[0].compare(table, to) == 0; routes = routes[1:] {
+			if from := routes[0].From; !from.IsValid() || from.Contains(src) {
+				return &routes[0]
+			}
+		}
+		if len(routes) == 0 || routes[0].Table != table {
+			break
+		}
+		bits = min(bits-1, routes[0].To.Bits())
+	}
+	return nil
+}
+
+// SortNeighbours orders neighbours by link and address.
+func SortNeighbours(neighbours []Neighbour) { slices.SortFunc(neighbours, Neighbour.compare) }
+
+func (n Neighbour) compare(other Neighbour) int {
+	return cmp.Or(cmp.Compare(n.Link, other.Link), n.Addr.Compare(other.Addr))
+}
+
+// Neighbour returns an address's entry on a link, if it has one that never expires.
+func (s *State) Neighbour(link LinkIndex, addr netip.Addr) (Neighbour, bool) {
+	at, found := slices.BinarySearchFunc(s.Neighbours, Neighbour{Link: link, Addr: addr}, Neighbour.compare)
+	if !found {
+		return Neighbour{}, false
+	}
+	return s.Neighbours[at], true
+}
