@@ -10,7 +10,6 @@ import (
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/read/kernel/ipset"
 )
 
 // saved leaves only what a saved file shows.
@@ -356,7 +355,7 @@ func TestIPVS(t *testing.T) {
 		{name: "every source allowed", edits: "flush KUBE-LOAD-BALANCER-FW", want: "source_ranges: web/lb"},
 		{name: "a source range that holds the load balancer but not the node", change: func(n *node) {
 			n.services["web"].SourceRanges = prefixes("203.0.113.0/24")
-			i := slices.IndexFunc(n.ipvs.IPSets, func(s ipset.Set) bool { return strings.HasSuffix(s.Name, "SOURCE-CIDR") })
+			i := slices.IndexFunc(n.ipvs.IPSets, func(s ruleset.IPSet) bool { return strings.HasSuffix(s.Name, "SOURCE-CIDR") })
 			n.ipvs.IPSets[i].Members[0].Second = n.services["web"].SourceRanges[0]
 		}},
 		{name: "a frontend that Services with either policy share", edits: "flush KUBE-LOAD-BALANCER-LOCAL", change: func(n *node) {

@@ -121,14 +121,14 @@ func ipvsState() *ipvs.State {
 		}
 		s.Servers, s.Local = append(s.Servers, v), append(s.Local, v.Address.Addr())
 	}
-	set := func(name string, kind ipset.Type, members ...string) {
-		set := ipset.Set{Name: "KUBE-" + name, Type: kind}
+	set := func(name string, kind string, members ...string) {
+		set := ruleset.IPSet{Name: "KUBE-" + name, Type: kind}
 		for _, m := range members {
 			first, second, _ := strings.Cut(m, ",")
 			fe := frontend(first)
 			prefix, _ := netip.ParsePrefix(second)
 			set.Members = append(
-				set.Members, ipset.Member{Addr: fe.Addr, Protocol: fe.Protocol, Port: fe.Port, Second: prefix})
+				set.Members, ruleset.IPSetMember{Addr: fe.Addr, Protocol: fe.Protocol, Port: fe.Port, Second: prefix})
 		}
 		s.IPSets = append(s.IPSets, set)
 	}
@@ -156,7 +156,7 @@ func (n *node) edit(commands string) {
 		case "":
 			continue
 		case "flush":
-			n.ipvs.IPSets[slices.IndexFunc(n.ipvs.IPSets, func(s ipset.Set) bool {
+			n.ipvs.IPSets[slices.IndexFunc(n.ipvs.IPSets, func(s ruleset.IPSet) bool {
 				return s.Name == rest
 			})].Members = nil
 			continue

@@ -9,20 +9,17 @@ import (
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
-// Type is a kind of set, as the ipset tool names it.
-type Type string
-
 // The types that kube-proxy uses.
 const (
-	Ports     Type = "bitmap:port"
-	IPs       Type = "hash:ip"
-	IPPorts   Type = "hash:ip,port"
-	IPPortIPs Type = "hash:ip,port,ip"
-	IPPortNet Type = "hash:ip,port,net"
+	Ports     = "bitmap:port"
+	IPs       = "hash:ip"
+	IPPorts   = "hash:ip,port"
+	IPPortIPs = "hash:ip,port,ip"
+	IPPortNet = "hash:ip,port,net"
 )
 
-// fields is nil for any other type.
-func (t Type) fields() []ruleset.Field {
+// fieldsOf returns nil for any other type.
+func fieldsOf(t string) []ruleset.Field {
 	switch t {
 	case Ports:
 		return []ruleset.Field{ruleset.FieldPort}
@@ -36,10 +33,12 @@ func (t Type) fields() []ruleset.Field {
 	return nil
 }
 
-// Elements returns the set's layout, as a set with no elements, and its members. The layout is nil for an unknown type.
-func (s Set) Elements() (*ruleset.Set, []ruleset.Element) {
-	fields := s.Type.fields()
-	if fields == nil {
+// Elements returns the set's layout, as a set with no elements, and its members. The layout is nil
+// for a set that is not like kube-proxy's: of another type, or with a netmask or exceptions.
+func Elements(s ruleset.IPSet) (*ruleset.Set, []ruleset.Element) {
+	fields := fieldsOf(s.Type)
+	unusual := func(m ruleset.IPSetMember) bool { return m.Except || m.Bits != nil }
+	if fields == nil || slices.ContainsFunc(s.Members, unusual) {
 		return nil, nil
 	}
 	elements := make([]ruleset.Element, len(s.Members))
@@ -56,18 +55,18 @@ func (s Set) Elements() (*ruleset.Set, []ruleset.Element) {
 	return &ruleset.Set{Fields: fields, Interval: s.Type == IPPortNet}, elements
 }
 
-// FromRuleset is the reverse of [Set.Elements]. It sorts the members, and leaves Name and Index to the caller.
-func FromRuleset(from *ruleset.Set) Set {
-	var s Set
-	for _, t := range []Type{Ports, IPs, IPPorts, IPPortIPs, IPPortNet} {
-		if slices.Equal(t.fields(), from.Fields) && from.Interval == (t == IPPortNet) {
+// FromRuleset is the reverse of [Elements]. It sorts the members, and leaves Name and Index to the caller.
+func FromRuleset(from *ruleset.Set) ruleset.IPSet {
+	var s ruleset.IPSet
+	for _, t := range []string{Ports, IPs, IPPorts, IPPortIPs, IPPortNet} {
+		if slices.Equal(fieldsOf(t), from.Fields) && from.Interval == (t == IPPortNet) {
 			s.Type = t
 		}
 	}
 	byID := func(a, b *ruleset.Element) int { return cmp.Compare(a.ID(), b.ID()) }
 	for _, e := range slices.SortedFunc(from.Elements(), byID) {
 		key := ruleset.ParseKey(from.Fields, e.Key)
-		m := Member{Addr: key.Dst, Protocol: key.Protocol, Port: key.Port}
+		m := ruleset.IPSetMember{Addr: key.Dst, Protocol: key.Protocol, Port: key.Port}
 		if key.Src.IsValid() {
 			last := cmp.Or(ruleset.ParseKey(from.Fields, e.Through).Src, key.Src)
 			m.Second, _ = netipx.IPRangeFrom(key.Src, last).Prefix()

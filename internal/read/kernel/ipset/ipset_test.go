@@ -3,6 +3,7 @@ package ipset
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -13,11 +14,11 @@ import (
 
 func TestMain(m *testing.M) { lab.Main(m) }
 
-func read(t *testing.T, script string, names ...string) (*lab.Namespace, []Set) {
+func read(t *testing.T, script string, names ...string) (*lab.Namespace, []ruleset.IPSet) {
 	t.Helper()
 	n := lab.NewNamespace(t)
 	n.Pipe(t, script, lab.Tool(t, "ipset"), "restore")
-	var sets []Set
+	var sets []ruleset.IPSet
 	if err := n.Do(func() (err error) { sets, err = Read(t.Context(), names); return err }); err != nil {
 		t.Fatal(err)
 	}
@@ -46,7 +47,7 @@ add nets6 fd00::1,udp:80,2001:db8::7/128
 		if s.Index == nil || int(*s.Index) != i {
 			t.Errorf("%s has the index %v, want %d", s.Name, s.Index, i)
 		}
-		set, elements := s.Elements()
+		set, elements := Elements(s)
 		set.List = elements
 		in := ruleset.Key{Dst: addr("10.96.0.1"), Protocol: inet.TCP, Port: 80, Src: addr("192.0.2.7")}
 		if s.Members[0].Addr.Is6() {
@@ -58,7 +59,7 @@ add nets6 fd00::1,udp:80,2001:db8::7/128
 		for _, k := range keys {
 			port := fmt.Sprintf("%s:%d", strings.ToLower(k.Protocol.String()), k.Port)
 			parts := []string{k.Dst.String(), port, k.Src.String()}
-			entry := strings.Join(parts[:strings.Count(string(s.Type), ",")+1], ",")
+			entry := strings.Join(parts[:strings.Count(s.Type, ",")+1], ",")
 			if s.Type == Ports {
 				entry = fmt.Sprint(k.Port)
 			}
@@ -73,12 +74,18 @@ add nets6 fd00::1,udp:80,2001:db8::7/128
 	}
 }
 
-func TestASetThatCannotBeExpressedIsLeftOut(t *testing.T) {
+func TestASetUnlikeKubeProxysHasNoElements(t *testing.T) {
 	_, sets := read(t, `create other hash:net
 create exceptions hash:ip,port,net
 add exceptions 10.96.0.1,tcp:80,192.0.2.0/29 nomatch
+create masked hash:ip netmask 24
+add masked 10.96.0.0
 create empty hash:ip
-`, "absent", "other", "exceptions", "empty")
+`, "absent", "other", "exceptions", "masked", "empty")
+	sets = slices.DeleteFunc(sets, func(s ruleset.IPSet) bool {
+		layout, _ := Elements(s)
+		return layout == nil
+	})
 	if len(sets) != 1 || sets[0].Name != "empty" {
 		t.Errorf("got %+v, want the empty set alone", sets)
 	}

@@ -35,11 +35,11 @@ func state() State {
 			},
 			{Address: frontend, Protocol: inet.UDP},
 		},
-		IPSets: []ipset.Set{
-			{Name: "nets", Index: new(uint16(7)), Type: ipset.IPPortNet, Members: []ipset.Member{
+		IPSets: []ruleset.IPSet{
+			{Name: "nets", Index: new(uint16(7)), Type: ipset.IPPortNet, Members: []ruleset.IPSetMember{
 				{Addr: frontend.Addr(), Protocol: inet.TCP, Port: 80, Second: netip.MustParsePrefix("2001:db8::/48")},
 			}},
-			{Name: "ports", Type: ipset.Ports, Members: []ipset.Member{{Port: 30080}}},
+			{Name: "ports", Type: ipset.Ports, Members: []ruleset.IPSetMember{{Port: 30080}}},
 		},
 	}
 }

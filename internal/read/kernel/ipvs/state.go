@@ -18,7 +18,7 @@ type State struct {
 	// Local lists the addresses of every interface. Only a packet for one of them reaches IPVS.
 	Local   []netip.Addr    `json:"local_addresses"`
 	Servers []VirtualServer `json:"virtual_servers"`
-	IPSets  []ipset.Set     `json:"ipsets"`
+	IPSets  []ruleset.IPSet `json:"ipsets"`
 }
 
 // VirtualServer is one frontend.
@@ -75,6 +75,6 @@ func Save(t *ruleset.Table) State {
 	slices.SortFunc(s.Servers, func(a, b VirtualServer) int {
 		return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Protocol, b.Protocol))
 	})
-	slices.SortFunc(s.IPSets, func(a, b ipset.Set) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortFunc(s.IPSets, func(a, b ruleset.IPSet) int { return cmp.Compare(a.Name, b.Name) })
 	return s
 }

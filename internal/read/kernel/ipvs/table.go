@@ -7,6 +7,7 @@ import (
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/kernel/ipset"
 )
 
 func byAddress() []ruleset.Field { return []ruleset.Field{ruleset.FieldDst} }
@@ -45,18 +46,18 @@ func (s State) Table(f inet.Family, previous *ruleset.Table) *ruleset.Table {
 		}
 		return set
 	}
-	for _, ipset := range s.IPSets {
-		layout, elements := ipset.Elements()
+	for _, saved := range s.IPSets {
+		layout, elements := ipset.Elements(saved)
 		if layout == nil {
 			continue
 		}
-		set := put(*layout, ipset.Name, elements)
-		if ipset.Index == nil {
+		set := put(*layout, saved.Name, elements)
+		if saved.Index == nil {
 			continue
 		}
 		// Rules refer to an ipset by its number.
 		numbered := *set
-		numbered.Name, numbered.CopyOf = ruleset.IPSetNumber(*ipset.Index), set.Name
+		numbered.Name, numbered.CopyOf = ruleset.IPSetNumber(*saved.Index), set.Name
 		wanted[numbered.Name] = true
 		old := previous.Sets.Get(numbered.Name)
 		if old == nil || old.CopyOf != set.Name || previous.Sets.Get(set.Name) != set {
