@@ -46,8 +46,11 @@ func (s *State) Find(table uint32, src, dst netip.Addr) *Route {
 	for bits := dst.BitLen(); bits >= 0; {
 		to, _ := dst.Prefix(bits)
 		routes = routes[sort.Search(len(routes), func(i int) bool { return routes[i].compare(table, to) >= 0 }):]
+		// A route for some sources hides its prefix's routes for all sources, unless those are default routes.
+		// See fib6_node_lookup_1 in https://github.com/torvalds/linux/blob/master/net/ipv6/ip6_fib.c.
+		hidden := bits > 0 && len(routes) > 0 && routes[0].From.IsValid()
 		for ; len(routes) > 0 && routes[0].compare(table, to) == 0; routes = routes[1:] {
-			if from := routes[0].From; !from.IsValid() || from.Contains(src) {
+			if from := routes[0].From; from.Contains(src) || !from.IsValid() && !hidden {
 				return &routes[0]
 			}
 		}
