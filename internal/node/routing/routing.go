@@ -27,6 +27,9 @@ type State struct {
 	Neighbours []Neighbour `json:"neighbours,omitempty"`
 	// StrictTCP is set where conntrack takes up no connection that it did not see begin: nf_conntrack_tcp_loose=0.
 	StrictTCP bool `json:"strict_tcp,omitempty"`
+	// SettingsUnknown is set for a snapshot that did not save rp_filter, src_valid_mark, route_localnet,
+	// accept_local, hairpin mode, programs, tunnels or neighbours. Their zero values then say nothing.
+	SettingsUnknown bool `json:"settings_unknown,omitempty"`
 }
 
 // LinkIndex is the kernel's number for an interface. Zero is none.
@@ -49,6 +52,8 @@ type Link struct {
 	NoNeighbours bool `json:"no_neighbours,omitempty"`
 	// Programs is set when a tc filter or a BPF program sees its arriving packets, and so could mark them.
 	Programs bool `json:"programs,omitempty"`
+	// PerPod is set when it leads to a single pod, so that a rule that names it in full singles that pod out.
+	PerPod bool `json:"per_pod,omitempty"`
 
 	// Forwards is set when packets that arrive by it may be forwarded.
 	Forwards bool `json:"forwards,omitempty"`
@@ -190,6 +195,7 @@ type Route struct {
 	// Source is the address that the node prefers to send from, or zero.
 	Source netip.Addr `json:"source,omitzero"`
 	// Hops holds the live next hops. A Unicast route has none if they are not known, or wrap the packet.
+	// Routes with the same hops may share the slice.
 	Hops []Hop `json:"hops,omitempty"`
 }
 

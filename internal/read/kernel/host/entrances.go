@@ -6,10 +6,9 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/routing"
 )
 
 // arrival is an interface, and the source address of a packet that comes in by it.
@@ -139,16 +138,19 @@ func (v *view) outsideLink() ifindex {
 func (v *view) podInterfaces(outside ifindex) []arrival {
 	var arrivals []arrival
 	uplinks := map[ifindex]bool{outside: true}
-	for _, r := range v.routes {
-		l := v.links[r.link]
-		switch {
-		case !l.toContainer || !l.up || l.master != 0 || r.typ != unix.RTN_UNICAST:
-		case r.to.IsSingleIP() && r.to.Addr().IsGlobalUnicast():
-			arrivals = append(arrivals, arrival{r.link, r.to.Addr()})
-		case r.gateway:
-			uplinks[r.link] = true
-		case v.inPodRange(r.to.Addr()):
-			arrivals = append(arrivals, arrival{r.link, v.neighbour(r.link)})
+	for _, r := range v.state.Routes {
+		if r.Kind != routing.Unicast || len(r.Hops) == 0 {
+			continue
+		}
+		hop := r.Hops[0]
+		switch l := v.links[hop.Link]; {
+		case !l.toContainer || !l.up || l.master != 0:
+		case r.To.IsSingleIP() && r.To.Addr().IsGlobalUnicast():
+			arrivals = append(arrivals, arrival{hop.Link, r.To.Addr()})
+		case hop.Gateway.IsValid() || len(r.Hops) > 1:
+			uplinks[hop.Link] = true
+		case v.inPodRange(r.To.Addr()):
+			arrivals = append(arrivals, arrival{hop.Link, v.neighbour(hop.Link)})
 		}
 	}
 	return slices.DeleteFunc(arrivals, func(d arrival) bool { return uplinks[d.link] })

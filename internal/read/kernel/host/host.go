@@ -1,9 +1,11 @@
 // Package host reads the node's addresses, routes and forwarding settings.
 //
-// It doesn't interpret routes. Their prefixes only cut the address space into
-// pieces that are each routed alike, and the kernel is asked about one address of
-// each piece, so policy routing counts. Nothing is read again until rtnetlink
-// sends an event, and then only the pieces under a changed route are asked about.
+// It lists interfaces, addresses, routing rules, routes and fixed neighbours into a [routing.State] for
+// each family. Nothing is listed again until rtnetlink sends an event, or one of the few settings that
+// send none is seen to differ. Whatever is unchanged keeps its pointer.
+//
+// For the spans of a [network.Stack], the routes' prefixes cut the address space into pieces that are
+// each routed alike, and the kernel is asked about one address of each piece under a changed route.
 //
 // The messages are decoded here because the libraries either can't ask for the route of an
 // arriving packet, or list each network card's virtual functions while they hold the kernel's rtnl lock.
@@ -21,6 +23,7 @@ import (
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/routing"
 	"proxyhealth_exporter/internal/read/kernel/nlsock"
 	"proxyhealth_exporter/internal/read/poll"
 	"proxyhealth_exporter/internal/read/source"
@@ -41,12 +44,14 @@ type Poller struct {
 	wake source.Bell
 
 	// These belong to Run.
-	events *nlsock.Conn
+	events, neighbourEvents *nlsock.Conn
+	// beats counts the looks for changes.
+	beats int
 	// current is set while no event has come since the last whole read.
 	current bool
-	// lastNode and bridging are the inputs of that read that send no events.
+	// lastNode and globals are the inputs of that read that send no events.
 	lastNode *service.Node
-	bridging inet.PerFamily[bridgeNetfilter]
+	globals  globals
 	answers  inet.PerFamily[answers]
 }
 
@@ -62,6 +67,12 @@ func New(beat, maxRest time.Duration, node func() *service.Node, notify func()) 
 		},
 	})
 	return p
+}
+
+// Read reads the network of the calling thread's namespace once. node may be nil.
+func Read(ctx context.Context, node *service.Node) (*network.Host, error) {
+	p := &Poller{lastNode: node, globals: readGlobals()}
+	return p.readAll(ctx, nil)
 }
 
 // Latest returns the latest read. Its Value is nil until one has worked.
@@ -81,20 +92,25 @@ func (p *Poller) hangUp() {
 	if p.events != nil {
 		p.events.Close()
 	}
-	p.events, p.current = nil, false
+	if p.neighbourEvents != nil {
+		p.neighbourEvents.Close()
+	}
+	p.events, p.neighbourEvents, p.current = nil, nil, false
 }
 
 func (p *Poller) read(ctx context.Context, last *network.Host) (*network.Host, error) {
-	changed, err := p.drain(ctx)
+	changed, err := p.drain(ctx, last)
 	if err != nil {
 		p.hangUp()
 		return nil, fmt.Errorf("follow changes to routes: %w", err)
 	}
-	node, bridging := p.node(), readBridgeNetfilter()
-	if p.current && !changed && bridging == p.bridging && reflect.DeepEqual(node, p.lastNode) {
+	p.beats++
+	node, globals := p.node(), readGlobals()
+	if p.current && !changed && globals == p.globals && reflect.DeepEqual(node, p.lastNode) &&
+		!globals.differOnALink(routingOf(last, inet.IPv4), p.beats) {
 		return last, nil
 	}
-	p.lastNode, p.bridging = node, bridging
+	p.lastNode, p.globals = node, globals
 	h, err := p.readAll(ctx, last)
 	p.current = err == nil
 	if errors.Is(err, nlsock.ErrInterrupted) && last != nil {
@@ -104,15 +120,22 @@ func (p *Poller) read(ctx context.Context, last *network.Host) (*network.Host, e
 }
 
 // drain reports whether an event has come. It subscribes before the first read, so that no change falls between.
-func (p *Poller) drain(ctx context.Context) (changed bool, err error) {
+func (p *Poller) drain(ctx context.Context, last *network.Host) (changed bool, err error) {
 	if p.events != nil {
-		return p.events.Drain()
+		changed, err = p.events.Drain()
+		moved, errNeighbours := p.neighbourEvents.DrainFor(func(m nlsock.Message) bool {
+			return changesNeighbours(m, last)
+		})
+		return changed || moved, errors.Join(err, errNeighbours)
+	}
+	if p.neighbourEvents, err = followNeighbours(context.WithoutCancel(ctx)); err != nil {
+		return false, err
 	}
 	if p.events, err = nlsock.Dial(context.WithoutCancel(ctx), unix.NETLINK_ROUTE); err != nil {
 		return false, err
 	}
 	for _, group := range []uint32{
-		unix.RTNLGRP_LINK,
+		unix.RTNLGRP_LINK, unix.RTNLGRP_TC,
 		unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV4_NETCONF,
 		unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_RULE, unix.RTNLGRP_IPV6_NETCONF,
 	} {
@@ -137,7 +160,7 @@ func (p *Poller) readAll(ctx context.Context, last *network.Host) (*network.Host
 	}
 	var stacks inet.PerFamily[*network.Stack]
 	for _, f := range inet.Families() {
-		if stacks[f], err = p.readStack(ctx, conn, f, links); err != nil {
+		if stacks[f], err = p.readStack(ctx, conn, f, links, last); err != nil {
 			return nil, fmt.Errorf("%v: %w", f, err)
 		}
 		if reflect.DeepEqual(stacks[f], last.Of(f)) {
@@ -151,11 +174,21 @@ func (p *Poller) readAll(ctx context.Context, last *network.Host) (*network.Host
 	return h, nil
 }
 
-func (p *Poller) readStack(ctx context.Context, conn *nlsock.Conn, f inet.Family, l links) (*network.Stack, error) {
+// routingOf returns a family's state, or an empty one.
+func routingOf(h *network.Host, f inet.Family) *routing.State {
+	if s := h.Of(f); s != nil && s.Routing != nil {
+		return s.Routing
+	}
+	return &routing.State{}
+}
+
+func (p *Poller) readStack(
+	ctx context.Context, conn *nlsock.Conn, f inet.Family, l links, last *network.Host,
+) (*network.Stack, error) {
 	if disabled(f) {
 		return &network.Stack{Disabled: true}, nil
 	}
-	v := &view{conn: conn, family: f, links: l, bridging: p.bridging[f]}
+	v := &view{conn: conn, family: f, links: l, globals: p.globals, last: routingOf(last, f)}
 	if p.lastNode != nil {
 		v.node = *p.lastNode
 	}
@@ -165,7 +198,12 @@ func (p *Poller) readStack(ctx context.Context, conn *nlsock.Conn, f inet.Family
 	s := &network.Stack{NotForwarding: v.notForwarding(), GlobalForwardingOff: v.forwardingOff[netconfAll]}
 	s.Own, s.Bound = v.ownAndBound()
 	v.findEntrances(s)
-	var err error
+	s.Routing = v.routing()
+
+	err := v.listSpanInputs(ctx)
+	if err != nil {
+		return nil, err
+	}
 	p.answers[f], err = v.fillRoutes(s, p.answers[f])
 	s.Indexes = l.indexesIn(s)
 	return s, err

@@ -40,6 +40,8 @@ func newNode(t *testing.T) *node {
 	}}
 	n.poller = New(time.Second, time.Second, func() *service.Node { return n.object }, nil)
 	t.Cleanup(n.poller.hangUp)
+	// Link-local addresses appear in their own time, and each is a change.
+	n.Sysctl(t, "net/ipv6/conf/default/addr_gen_mode", "1")
 	n.Sysctl(t, "net/ipv4/ip_forward", "1")
 	n.Sysctl(t, "net/ipv4/conf/all/rp_filter", "1")
 	n.Sysctl(t, "net/ipv6/conf/all/forwarding", "1")
@@ -261,8 +263,11 @@ func TestALargeClustersRoutes(t *testing.T) {
 		t.Errorf("5,000 routes by one interface make %d spans", spans)
 	}
 	n.ip("route del 100.64.0.0/26")
-	if n.read() != first {
-		t.Error("a change that moves no packet gave a new value")
+	if !n.read().IPv4.Since(first.IPv4).None() {
+		t.Error("a change that moves no packet changed the spans")
+	}
+	if n.read().IPv6 != first.IPv6 {
+		t.Error("the other family got a new value")
 	}
 
 	// An answer that the kernel would not give shows whether it is asked again.
@@ -279,7 +284,7 @@ func TestALargeClustersRoutes(t *testing.T) {
 		change.Touches(addr("10.244.0.5")) {
 		t.Errorf("a new pod changed %+v", change)
 	}
-	if second.IPv6 != first.IPv6 {
-		t.Error("the other family got a new value")
+	if !second.IPv6.Since(first.IPv6).None() {
+		t.Error("the other family's spans changed")
 	}
 }

@@ -26,13 +26,21 @@ const (
 
 // disabled reports whether the kernel was built or booted without a family.
 func disabled(f inet.Family) bool {
-	_, err := os.Stat("/proc/net/if_inet6")
+	_, err := os.Stat("/proc/thread-self/net/if_inet6")
 	return f == inet.IPv6 && err != nil
 }
 
+// sysctl reads a short setting of the calling thread's namespace. Hundreds
+// are read at each beat, and os.ReadFile would make three times the system calls.
 func sysctl(path string) (string, error) {
-	text, err := os.ReadFile("/proc/sys/" + path)
-	return strings.TrimSpace(string(text)), err
+	fd, err := unix.Open("/proc/sys/"+path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return "", err
+	}
+	defer func() { _ = unix.Close(fd) }()
+	var text [16]byte
+	n, err := unix.Read(fd, text[:])
+	return strings.TrimSpace(string(text[:max(n, 0)])), err
 }
 
 // listForwardingOff returns the interfaces whose arriving packets are not forwarded, and perhaps netconfAll.
@@ -106,8 +114,8 @@ func readBridgeNetfilter() (states inet.PerFamily[bridgeNetfilter]) {
 
 // bridgeSetting returns the sysctl that makes a bridge's traffic skip netfilter, or "".
 func (v *view) bridgeSetting(bridge ifindex) string {
-	if v.bridging == bridgeNetfilterOn ||
-		v.bridging == bridgeNetfilterOptIn && v.links[bridge].callsNetfilter[v.family] {
+	bridging := v.globals.bridging[v.family]
+	if bridging == bridgeNetfilterOn || bridging == bridgeNetfilterOptIn && v.links[bridge].callsNetfilter[v.family] {
 		return ""
 	}
 	return "net.bridge." + bridgeSysctl(v.family)

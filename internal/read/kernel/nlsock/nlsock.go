@@ -154,16 +154,36 @@ func (c *Conn) SetEventDeadline(t time.Time) error { return c.nl.SetReadDeadline
 // [os.ErrDeadlineExceeded] at the deadline, and ENOBUFS when events were lost.
 func (c *Conn) Events(fn func(Message) error) error { return c.receive(fn) }
 
+// Filter has the kernel queue only the events that a classic BPF program accepts.
+func (c *Conn) Filter(program []unix.SockFilter) (err error) {
+	attach := func(fd uintptr) {
+		filter := &unix.SockFprog{Len: uint16(len(program)), Filter: &program[0]}
+		err = unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, filter)
+	}
+	if err := c.raw.Control(attach); err != nil {
+		return err
+	}
+	return os.NewSyscallError("setsockopt", err)
+}
+
 // Drain discards the events that are waiting, and reports whether any were there or had been lost.
-func (c *Conn) Drain() (some bool, _ error) {
+func (c *Conn) Drain() (some bool, _ error) { return c.DrainFor(nil) }
+
+// DrainFor is like Drain, but counts only the events that matter. With nil, all do.
+func (c *Conn) DrainFor(matters func(Message) bool) (some bool, _ error) {
+	note := func(m Message) error {
+		some = some || matters(m)
+		return nil
+	}
 	for {
-		switch _, err := c.read(false); {
+		switch datagram, err := c.read(false); {
 		case errors.Is(err, unix.EAGAIN):
 			return some, nil
 		case err != nil && !errors.Is(err, unix.ENOBUFS):
 			return some, err
+		case err != nil || matters == nil || new(answer).deliver(datagram, note) != nil:
+			some = true
 		}
-		some = true
 	}
 }
 
