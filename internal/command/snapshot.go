@@ -101,6 +101,7 @@ func packNode(ctx context.Context, c *config.Config, stderr io.Writer) (func(io.
 	e.Status, statusErr = exporterStatus(ctx, c)
 	e.NFTables, nftErr = nft.Save(ctx)
 	legacyErrs := node.listLegacy(ctx, first, e.IPTables)
+	ipsetErr := e.ReadIPSets(ctx)
 	// The API comes last, so that it has every change that the rules have.
 	if e.Snapshot, err = node.whole(ctx); err != nil {
 		return nil, err
@@ -121,6 +122,9 @@ func packNode(ctx context.Context, c *config.Config, stderr io.Writer) (func(io.
 	gaps := gapsOf(e.Snapshot)
 	if e.NFTables == nil && len(e.IPTables) == 0 && len(gaps) > 0 {
 		return nil, errors.New("no rules could be read, so no snapshot was written: " + gaps[0])
+	}
+	if ipsetErr != nil {
+		gaps = append(gaps, fmt.Sprintf("some ipsets: %q", ipsetErr))
 	}
 	if statusErr != nil {
 		gaps = append(gaps, fmt.Sprintf("a running exporter's history: %q", statusErr))

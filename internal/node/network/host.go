@@ -51,7 +51,7 @@ type Stack struct {
 	// GlobalForwardingOff is the state of the sysctl that sets them all. Single interfaces may forward in spite of it.
 	GlobalForwardingOff bool `json:"global_forwarding_off,omitempty"`
 
-	// Routing is nil in a snapshot that lacks it.
+	// Routing is nil only where the family is Disabled.
 	Routing *routing.State `json:"routing,omitempty"`
 
 	// The routes of a packet that the node sends, or that arrives by an Entrance.

@@ -38,6 +38,10 @@ type LinkIndex uint32
 // Loopback is the index of "lo" in every network namespace.
 const Loopback LinkIndex = 1
 
+// FirstMadeUp is above every index of the kernel's. An interface
+// whose index a snapshot did not save gets one from here on.
+const FirstMadeUp LinkIndex = 1 << 31
+
 // Link is an interface. Each setting is the one in effect, with that of "all" taken into account.
 type Link struct {
 	Index LinkIndex `json:"index"`

@@ -78,6 +78,8 @@ type Saved struct {
 	Notes []string
 	// Text has the words of each rule.
 	Text ruletext.Source
+	// IPSet returns the set with a name or a [ruleset.IPSetNumber], or nil if the files lack it. It is never nil.
+	IPSet func(name string) *ruleset.IPSet
 }
 
 // Tables returns every reader's tables for a family.

@@ -88,6 +88,7 @@ func loadDumps(ctx context.Context, files Files) (*Evidence, error) {
 	}
 	saved, text := rules.saved, rules.text
 	saved.Text = &text
+	saved.IPSet = ipsetLookup(nil)
 	s := &Evidence{
 		Snapshot: &snapshot.Snapshot{At: time.Now(), Saved: &saved}, NFTables: rules.nftables, IPTables: rules.listings,
 	}

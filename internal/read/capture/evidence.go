@@ -18,6 +18,8 @@ type Evidence struct {
 	NFTables *nft.Saved
 	// IPTables holds the text of each table, as "iptables -S" or iptables-save lists its chains and rules.
 	IPTables map[ruleset.TableID]string
+	// IPSets holds the sets that those rules name.
+	IPSets []ruleset.IPSet
 	// Kernel is the node's release, and Status a running exporter's /status as JSON. Either may be empty.
 	Kernel string
 	Status []byte

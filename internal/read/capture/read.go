@@ -42,6 +42,8 @@ type archive struct {
 	proxy   *savedProxy
 	host    *savedHost
 	health  kubeproxy.HealthAnswers
+	// ipvsSets holds kube-proxy's ipsets, which are all that an older snapshot has.
+	ipsets, ipvsSets []ruleset.IPSet
 }
 
 // readSnapshot reads a snapshot file in one pass. Its files may come in any order, as after repacking.
@@ -160,7 +162,8 @@ func (a *archive) readMember(name string, r io.Reader) error {
 		nftablesFile:        func() error { return a.readNFTables(r) },
 		objectsFile:         func() error { return a.readObjects(r) },
 		kubeProxyFile:       func() error { return readJSON(r, &a.proxy) },
-		hostFile:            func() error { return readJSON(r, &a.host) },
+		hostFile:            func() error { return a.readHost(r) },
+		ipsetsFile:          func() error { return readJSON(r, &a.ipsets) },
 		healthFile:          func() error { return readJSON(r, &a.health) },
 		ipvsName(inet.IPv4): func() error { return a.readIPVS(inet.IPv4, r) },
 		ipvsName(inet.IPv6): func() error { return a.readIPVS(inet.IPv6, r) },
@@ -186,12 +189,26 @@ func (a *archive) readNFTables(r io.Reader) (err error) {
 	return err
 }
 
+func (a *archive) readHost(r io.Reader) error {
+	data, err := io.ReadAll(r)
+	if err != nil {
+		return err
+	}
+	var old spannedHost
+	if err := cmp.Or(json.Unmarshal(data, &a.host), json.Unmarshal(data, &old)); err != nil || a.host == nil {
+		return err
+	}
+	old.addRouting(a.host.Network)
+	return nil
+}
+
 func (a *archive) readIPVS(f inet.Family, r io.Reader) error {
 	var state ipvs.State
 	if err := readJSON(r, &state); err != nil {
 		return err
 	}
 	a.tables = append(a.tables, state.Table(f, nil))
+	a.ipvsSets = append(a.ipvsSets, state.IPSets...)
 	return nil
 }
 
@@ -223,6 +240,7 @@ func (a *archive) snapshot() *snapshot.Snapshot {
 	m := a.manifest
 	s := &snapshot.Snapshot{At: m.Time, NodeName: m.Node, Saved: &snapshot.Saved{
 		IPTablesVariantUnknown: m.IPTablesVariantUnknown, Notes: m.Notes, Text: &a.text,
+		IPSet: ipsetLookup(slices.Concat(a.ipvsSets, a.ipsets)),
 	}}
 	for _, f := range inet.Families() {
 		family := m.family(f)

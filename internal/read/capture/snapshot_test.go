@@ -184,7 +184,7 @@ func TestNoStoredFieldIsForgotten(t *testing.T) {
 	for _, path := range paths {
 		files := untar(must(os.ReadFile(path)))
 		for name, into := range map[string]any{
-			manifestFile: &manifest{}, kubeProxyFile: &savedProxy{}, hostFile: &savedHost{},
+			manifestFile: &manifest{}, kubeProxyFile: &savedProxy{}, hostFile: &spannedHost{},
 			healthFile: &kubeproxy.HealthAnswers{}, ipvsName(inet.IPv4): &ipvs.State{}, ipvsName(inet.IPv6): &ipvs.State{},
 		} {
 			if strings.HasPrefix(name, "ipvs") && !strings.Contains(path, "ipvs") {

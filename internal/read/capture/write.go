@@ -94,6 +94,9 @@ func (e *Evidence) members() ([]member, error) {
 	if e.HostStatus.Tried {
 		members = append(members, asJSON(hostFile, savedHost{outcomeOf(e.HostStatus), e.Host}))
 	}
+	if len(e.IPSets) > 0 {
+		members = append(members, asJSON(ipsetsFile, e.IPSets))
+	}
 	if len(e.HealthAnswers) > 0 {
 		members = append(members, asJSON(healthFile, e.HealthAnswers))
 	}

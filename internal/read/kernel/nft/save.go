@@ -86,6 +86,8 @@ type Saved struct {
 	rules bytes.Buffer
 	// runs divides the rules by chain, in the order in which the chains were read.
 	runs []run
+	// ipsets holds the index of each ipset that a rule names.
+	ipsets map[uint16]bool
 }
 
 type run struct {
@@ -286,6 +288,7 @@ func (s *saver) readChain(a address) error {
 	filter := nfnl.Attrs{}.AppendString(unix.NFTA_RULE_TABLE, a.table.Name).AppendString(unix.NFTA_RULE_CHAIN, a.name)
 	err := s.long[a.table.Family].Dump(request(unix.NFT_MSG_GETRULE, rule.Family, filter), func(m nfnl.Message) error {
 		rule.Attrs = m.Attrs
+		s.noteIPSets(m.Attrs)
 		s.writeLine(&lines, m.Type, a, s.text.line(a.table, rule), m.Attrs)
 		return nil
 	})
