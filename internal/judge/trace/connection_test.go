@@ -355,7 +355,9 @@ func TestIPVS(t *testing.T) {
 		{name: "every source allowed", edits: "flush KUBE-LOAD-BALANCER-FW", want: "source_ranges: web/lb"},
 		{name: "a source range that holds the load balancer but not the node", change: func(n *node) {
 			n.services["web"].SourceRanges = prefixes("203.0.113.0/24")
-			i := slices.IndexFunc(n.ipvs.IPSets, func(s ruleset.IPSet) bool { return strings.HasSuffix(s.Name, "SOURCE-CIDR") })
+			i := slices.IndexFunc(n.ipvs.IPSets, func(s ruleset.IPSet) bool {
+				return strings.HasSuffix(s.Name, "SOURCE-CIDR")
+			})
 			n.ipvs.IPSets[i].Members[0].Second = n.services["web"].SourceRanges[0]
 		}},
 		{name: "a frontend that Services with either policy share", edits: "flush KUBE-LOAD-BALANCER-LOCAL", change: func(n *node) {

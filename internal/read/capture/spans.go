@@ -177,7 +177,8 @@ func (m *migration) addLocalTable() *netipx.IPSet {
 	multicast := netip.MustParsePrefix(inet.PerFamily[string]{"224.0.0.0/4", "ff00::/8"}[m.family])
 	m.addRoute(routing.LocalTable, multicast, spanRoute{Kind: routing.Multicast}, 0)
 	if m.family == inet.IPv4 {
-		m.addRoute(routing.LocalTable, netip.MustParsePrefix("255.255.255.255/32"), spanRoute{Kind: routing.Broadcast}, 0)
+		everyone := netip.MustParsePrefix("255.255.255.255/32")
+		m.addRoute(routing.LocalTable, everyone, spanRoute{Kind: routing.Broadcast}, 0)
 	}
 	return own
 }

@@ -17,8 +17,8 @@ import (
 const calicoHost = `{"network": {"ipv6": {"disabled": true}, "ipv4": {
 	"own": [{"address": "192.0.2.10", "interface": "eth0"}], "interface_indexes": {"eth0": 7},
 	"pods": {"interface": "cali1", "per_pod": true}, "outside": {"interface": "eth0"}, "not_forwarding": ["eth0", "lo"],
-	"from_node": [{"first": "1.0.0.0", "kind": "unicast", "source": "192.0.2.10"}, {"first": "9.0.0.0", "kind": "local"},
-		{"first": "10.0.0.0", "kind": "broadcast"}, {"first": "10.0.0.1"}],
+	"from_node": [{"first": "1.0.0.0", "kind": "unicast", "source": "192.0.2.10"},
+		{"first": "9.0.0.0", "kind": "local"}, {"first": "10.0.0.0", "kind": "broadcast"}, {"first": "10.0.0.1"}],
 	"from_pods": [{"first": "10.0.0.1", "kind": "blackhole"},
 		{"first": "10.0.0.5", "kind": "unicast", "interface": "cali2", "per_pod": true},
 		{"first": "10.0.0.6", "kind": "unreachable"}, {"first": "11.0.0.0"}]}}}`
@@ -103,7 +103,8 @@ func TestLinksOfAnOlderSnapshot(t *testing.T) {
 	var a archive
 	must(0, a.readHost(bytes.NewBufferString(calicoHost)))
 	s := a.host.Network.IPv4.Routing
-	if l := s.Link(7); l == nil || l.Name != "eth0" || l.Forwards || !s.LinkNamed("cali1").Forwards || !s.SettingsUnknown {
+	l := s.Link(7)
+	if l == nil || l.Name != "eth0" || l.Forwards || !s.LinkNamed("cali1").Forwards || !s.SettingsUnknown {
 		t.Errorf("got %+v", s)
 	}
 	for in, want := range map[string]routing.Kind{"cali2": routing.Blackhole, "eth0": routing.Unicast} {

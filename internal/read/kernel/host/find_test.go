@@ -96,7 +96,11 @@ func TestFindAgreesWithTheKernel(t *testing.T) {
 			t.Fatalf("%v has only %d routes", f, len(s.Routes))
 		}
 		var conn *nlsock.Conn
-		if err := n.Do(func() (err error) { conn, err = nlsock.Dial(t.Context(), unix.NETLINK_ROUTE); return err }); err != nil {
+		dial := func() (err error) {
+			conn, err = nlsock.Dial(t.Context(), unix.NETLINK_ROUTE)
+			return err
+		}
+		if err := n.Do(dial); err != nil {
 			t.Fatal(err)
 		}
 		for range 200 * tables {
@@ -109,7 +113,8 @@ func TestFindAgreesWithTheKernel(t *testing.T) {
 				got = &routing.Route{Kind: routing.Throw}
 			}
 			if err != nil || got.Kind != kind || kind == routing.Unicast && !slices.Contains(got.Hops, hop) {
-				t.Fatalf("from %v to %v: found %s, but the kernel says %s %v (%v), in\n%s", src, dst, brief(got), kind, hop, err,
+				t.Fatalf("from %v to %v: found %s, but the kernel says %s %v (%v), in\n%s",
+					src, dst, brief(got), kind, hop, err,
 					n.Run(t, "ip", inet.PerFamily[string]{"-4", "-6"}[f], "route", "show", "table", fmt.Sprint(table)))
 			}
 		}

@@ -85,8 +85,10 @@ func TestLinks(t *testing.T) {
 		{"tc filter add dev veth1 parent ffff:" + filter, "veth1", "programs"},
 		{"true", "eth0", "!down"},
 		{"ip link set eth0 arp off down", "eth0", "down:true,no_neighbours:true"},
-		{"ip link add vx type vxlan id 1 dstport 8472 local 192.0.2.10", "vx", "{protocol:17,port:8472,local:192.0.2.10}"},
-		{"ip link add vx6 type vxlan id 2 dstport 4789 remote fd00::2", "vx6", "{protocol:17,port:4789,remote:fd00::2}"},
+		{"ip link add vx type vxlan id 1 dstport 8472 local 192.0.2.10", "vx",
+			"{protocol:17,port:8472,local:192.0.2.10}"},
+		{"ip link add vx6 type vxlan id 2 dstport 4789 remote fd00::2", "vx6",
+			"{protocol:17,port:4789,remote:fd00::2}"},
 	} {
 		n.Run(t, "sh", "-c", step[0])
 		n.wantLink(inet.IPv4, step[1], step[2])
@@ -103,12 +105,13 @@ func TestAddressesRulesAndHops(t *testing.T) {
 	n.ip("address add 192.0.2.11/24 dev eth0", "address add fd00::1/64 dev eth0 nodad preferred_lft 0",
 		"rule add pref 1 not from 10.0.0.0/8 to 11.0.0.0/8 iif lo oif eth0 fwmark 0x13/0x11 table 1000",
 		"rule add pref 2 ipproto tcp sport 1-2 dport 80 uidrange 5-6 prohibit",
-		"rule add pref 3 tos 0x10 goto 4", "rule add pref 4 table main suppress_prefixlength 0", "rule add pref 5 goto 6",
+		"rule add pref 3 tos 0x10 goto 4", "rule add pref 4 table main suppress_prefixlength 0",
+		"rule add pref 5 goto 6",
 		"route add 10.1.0.0/16 via inet6 2001:db8::1 dev eth0 src 192.0.2.11 metric 7",
 		"route add 10.2.0.0/16 nexthop via 192.0.2.1 nexthop via 198.51.100.1",
 		"route add 10.3.0.0/16 encap ip id 1 dst 192.0.2.7 dev eth0",
-		"nexthop add id 1 via 192.0.2.1 dev eth0", "nexthop add id 2 via 192.0.2.2 dev eth0", "nexthop add id 3 group 1/2",
-		"route add 10.4.0.0/16 nhid 3")
+		"nexthop add id 1 via 192.0.2.1 dev eth0", "nexthop add id 2 via 192.0.2.2 dev eth0",
+		"nexthop add id 3 group 1/2", "route add 10.4.0.0/16 nhid 3")
 	n.Sysctl(t, "net/ipv4/conf/all/ignore_routes_with_linkdown", "1")
 	n.other.Run(t, "ip", "link", "set", "eth1", "down")
 	lab.Eventually(t, func() error {
@@ -158,11 +161,11 @@ func TestOnlyFixedNeighboursCount(t *testing.T) {
 		{"ip neighbour del" + neighbour, ""},
 	} {
 		n.Run(t, "sh", "-c", step[0])
-		got := ""
+		var got []string
 		for _, e := range n.state(inet.IPv4).Neighbours {
-			got += fmt.Sprint(e.Addr, e.Remote)
+			got = append(got, fmt.Sprint(e.Addr, e.Remote))
 		}
-		if got != step[1] {
+		if strings.Join(got, ", ") != step[1] {
 			t.Errorf("after %q: got %q, want %q", step[0], got, step[1])
 		}
 	}

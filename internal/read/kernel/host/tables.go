@@ -83,10 +83,11 @@ func (d *routeDecoder) decode(head []byte, attrs nlsock.Attrs) (_ routing.Route,
 		Kind: routeKind(head[headType]), Scope: routing.Scope(head[headScope]),
 		Source: attrs.Find(unix.RTA_PREFSRC).Addr(),
 	}
+	hopless := []routing.Kind{routing.Blackhole, routing.Unreachable, routing.Prohibit, routing.Throw}
 	switch {
 	case flags&unix.RTM_F_CLONED != 0 || head[headTOS] != 0:
 		return r, false
-	case slices.Contains([]routing.Kind{routing.Blackhole, routing.Unreachable, routing.Prohibit, routing.Throw}, r.Kind):
+	case slices.Contains(hopless, r.Kind):
 		return r, true
 	}
 	hops := routeHops(flags, attrs)

@@ -42,7 +42,8 @@ func TestEveryType(t *testing.T) {
 	} {
 		t.Run(c.create, func(t *testing.T) {
 			n := lab.NewNamespace(t)
-			if _, err := n.Try("create other hash:ip\ncreate s "+c.create+"\n", lab.Tool(t, "ipset"), "restore"); err != nil {
+			script := "create other hash:ip\ncreate s " + c.create + "\n"
+			if _, err := n.Try(script, lab.Tool(t, "ipset"), "restore"); err != nil {
 				t.Skip("the kernel or the tool lacks the type:", err)
 			}
 			n.Pipe(t, "add s "+c.add+"\n", "ipset", "restore")
