@@ -73,7 +73,7 @@ type edits struct {
 func (e *edits) noteRepair(fr *frontend, old *Mismatch, p *pass) {
 	if old.ChangedBy != nil || old.Overdue(p.last.rulesAsOf, p.StaleAfter) {
 		e.repaired = append(e.repaired, fr)
-		e.ended(old.Since, old.Culprit)
+		e.ended(old.Since, old.ForeignRule)
 	}
 }
 
@@ -166,8 +166,8 @@ func appendChange(changes []Change, c Change) []Change {
 // blame returns the rules at which a few wrong frontends' traffic goes astray.
 func (c *Comparison) blame(wrong []*frontend) (rules []ruleset.RuleRef) {
 	for _, fr := range wrong[:min(len(wrong), maxChains)] {
-		if m := fr.mismatch; m.Culprit.Chain != "" {
-			rules = append(rules, m.Culprit)
+		if m := fr.mismatch; m.ForeignRule.Chain != "" {
+			rules = append(rules, m.ForeignRule)
 		} else {
 			rules = append(rules, c.kernel.inUse().tracer.LastRules(fr.Frontend, m.Origin)...)
 		}

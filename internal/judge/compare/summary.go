@@ -28,8 +28,8 @@ type Summary struct {
 	Fault                             *Fault
 	// Obstacle is a rule that stopped a trace, if any did.
 	Obstacle *service.Obstacle
-	// Rival is a rule that is counted in [Totals.Rivalled], if any is.
-	Rival ruleset.RuleRef
+	// CompetingDNAT is a rule that is counted in [Totals.WithCompetingDNAT], if any is.
+	CompetingDNAT ruleset.RuleRef
 	// Unserved lists the node's new addresses on which kube-proxy should serve NodePorts, and doesn't yet.
 	Unserved []netip.Addr
 	// Unreachable is in the order of the Services' names.
@@ -94,12 +94,12 @@ func (c *Comparison) summarise(p *pass) {
 	if c.frontends.relist {
 		c.listMismatches(p)
 	}
-	s.Fault, s.Obstacle, s.Rival, s.Unserved = c.structure.fault, nil, ruleset.RuleRef{}, c.kernel.site.Unserved
+	s.Fault, s.Obstacle, s.CompetingDNAT, s.Unserved = c.structure.fault, nil, ruleset.RuleRef{}, c.kernel.site.Unserved
 	if c.totals.untraceable > 0 {
 		s.Obstacle = c.lowest(func(n counts) bool { return n.untraceable }).actual.Untraceable
 	}
-	if c.totals.Rivalled > 0 {
-		s.Rival = *c.lowest(func(n counts) bool { return n.rivalled }).actual.Rival
+	if c.totals.WithCompetingDNAT > 0 {
+		s.CompetingDNAT = *c.lowest(func(n counts) bool { return n.competingDNAT }).actual.CompetingDNAT
 	}
 	s.Used = c.totals.wanted > 0 || c.totals.served > 0 || len(s.Mismatches) > 0 || s.Fault != nil
 	if c.totals.clusterIPs[s.ClusterIP] == 0 {

@@ -13,8 +13,8 @@ type Totals struct {
 	ClusterIPsProgrammed                   int
 	// HintsIgnored counts the frontends that use every endpoint although hints apply.
 	HintsIgnored int
-	// Rivalled counts those that another program's DNAT, at the priority of kube-proxy's, may take.
-	Rivalled int
+	// WithCompetingDNAT counts those that another program's DNAT, at the priority of kube-proxy's, may take.
+	WithCompetingDNAT int
 }
 
 // totals is the sum of every frontend's counts, kept up as each one changes.
@@ -34,16 +34,17 @@ type counts struct {
 	portExpected, portProgrammed           bool
 	wanted, served, forwarded              bool
 	wrong, untraceable, ignoresHints       bool
-	rivalled                               bool
+	competingDNAT                          bool
 }
 
 func (c *Comparison) countsOf(fr *frontend, diff service.Diff) counts {
+	forwards := func(o *service.Outcome) bool { return o.Handled && o.Verdicts&service.Forward != 0 }
 	n := counts{
 		wanted: len(fr.wants) > 0, wrong: fr.wrong(), ignoresHints: diff.HintsIgnored,
-		served:      fr.actual.Handled() && (len(fr.wants) > 0 || !c.kernel.site.Excludes(fr.Addr)),
-		rivalled:    fr.actual.Rival != nil && len(fr.wants) > 0 && !c.exempt(fr),
-		untraceable: fr.actual.Untraceable != nil && !c.exempt(fr),
-		forwarded:   fr.actual.Any(func(o *service.Outcome) bool { return o.Handled && o.Verdicts&service.Forward != 0 }),
+		served:        fr.actual.Handled() && (len(fr.wants) > 0 || !c.kernel.site.Excludes(fr.Addr)),
+		competingDNAT: fr.actual.CompetingDNAT != nil && len(fr.wants) > 0 && !c.exempt(fr),
+		untraceable:   fr.actual.Untraceable != nil && !c.exempt(fr),
+		forwarded:     fr.actual.Any(forwards),
 	}
 	if fr.owner.Kind != service.ClusterIP {
 		return n
@@ -87,7 +88,7 @@ func (t *totals) add(addr netip.Addr, n counts, sign int) {
 	count(&t.PortsExpected, n.portExpected)
 	count(&t.PortsProgrammed, n.portProgrammed)
 	count(&t.HintsIgnored, n.ignoresHints)
-	count(&t.Rivalled, n.rivalled)
+	count(&t.WithCompetingDNAT, n.competingDNAT)
 	count(&t.wanted, n.wanted)
 	count(&t.served, n.served)
 	count(&t.forwarded, n.forwarded)

@@ -56,7 +56,7 @@ func (t *Trace) FaultyStep(e trace.End) int {
 		}
 		return NoStep
 	}
-	culprit := last(func(s trace.Step) bool { return s.Rule == t.Diff.Culprit })
+	foreign := last(func(s trace.Step) bool { return s.Rule == t.Diff.ForeignRule })
 	switch reason := t.Diff.Reason; {
 	case e.Block != nil && t.rulesAreRight(e):
 		return last(func(s trace.Step) bool { return s.Rule == e.Block.Rule })
@@ -64,8 +64,8 @@ func (t *Trace) FaultyStep(e trace.End) int {
 		return NoStep
 	case t.rulesAreRight(e) && t.hasWrongBranch:
 		return NoStep // another branch shows it
-	case culprit != NoStep:
-		return culprit
+	case foreign != NoStep:
+		return foreign
 	case t.rulesAreRight(e): // the fault is in the choice among the endpoints
 		return first(func(s trace.Step) bool { return s.Share < 1 || Translates(s) || isChoice(s) })
 	case reason == service.Masquerade && e.Masquerade:
@@ -74,7 +74,7 @@ func (t *Trace) FaultyStep(e trace.End) int {
 		return last(func(s trace.Step) bool { return IsGap(s) && s.Hook == ruleset.Postrouting })
 	case e.Verdict == service.Forward:
 		return last(Translates)
-	case e.Verdict == service.Pass || !t.Outcome.Handled && t.Outcome.Taker == nil && !e.Endpoint.IsValid():
+	case e.Verdict == service.Pass || !t.Outcome.Handled && t.Outcome.TakenBy == nil && !e.Endpoint.IsValid():
 		// The fault lies where the translation should have been, not in the catch-all that the packet meets later.
 		if i := first(func(s trace.Step) bool { return s.NAT && s.Rule.Position == 0 }); i != NoStep {
 			return i

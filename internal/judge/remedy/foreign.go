@@ -17,7 +17,7 @@ import (
 
 // deleteRule returns the command that deletes another program's rule, or none.
 func (p *planner) deleteRule(m *compare.Mismatch) []string {
-	ref, text := m.Culprit, p.r.RuleText[m.Culprit]
+	ref, text := m.ForeignRule, p.r.RuleText[m.ForeignRule]
 	// A terminal shows other characters escaped, so they would not be pasted as they are.
 	printable := !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) })
 	if !p.takesOnlyFrontend(m) || !ruletext.Whole(text) || !printable {
@@ -41,14 +41,14 @@ func (p *planner) deleteRule(m *compare.Mismatch) []string {
 		chain, line, ref.Handle)}
 }
 
-// takesOnlyFrontend reports whether a mismatch's culprit is for that frontend, or for its Service's own address.
+// takesOnlyFrontend reports whether a mismatch's foreign rule is for that frontend, or for its Service's own address.
 // Deleting any wider rule would also change what becomes of traffic that is no Service's.
 func (p *planner) takesOnlyFrontend(m *compare.Mismatch) bool {
-	table := p.f.Table(m.Culprit.Table)
+	table := p.f.Table(m.ForeignRule.Table)
 	if table == nil {
 		return false
 	}
-	rule := table.Rule(m.Culprit)
+	rule := table.Rule(m.ForeignRule)
 	if rule == nil {
 		return false
 	}

@@ -148,7 +148,7 @@ func (p *planner) addKubectl() {
 
 func (p *planner) mendStale() {
 	var own []*compare.Mismatch
-	leftovers, culprits, takenPorts := map[dataplane.Backend]bool{}, map[ruleset.RuleRef]bool{}, 0
+	leftovers, foreignRules, takenPorts := map[dataplane.Backend]bool{}, map[ruleset.RuleRef]bool{}, 0
 	for _, m := range p.f.Wrong {
 		switch {
 		case m.Reason == service.Shadowed:
@@ -156,9 +156,9 @@ func (p *planner) mendStale() {
 				leftovers[m.Leftover] = true
 				p.mendLeftover(m)
 			}
-		case !m.Culprit.IsZero():
-			if !culprits[m.Culprit] && len(culprits) < maxOfAKind {
-				culprits[m.Culprit] = true
+		case !m.ForeignRule.IsZero():
+			if !foreignRules[m.ForeignRule] && len(foreignRules) < maxOfAKind {
+				foreignRules[m.ForeignRule] = true
 				p.add(Problem{Kind: ForeignRule, Restart: No, Mismatch: m}, p.deleteRule(m)...)
 			}
 		case m.HealthCode < 0:

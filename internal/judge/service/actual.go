@@ -19,12 +19,13 @@ type Outcome struct {
 	Endpoints []netip.AddrPort
 	Sum       uint64
 	Affinity  time.Duration
-	// Taker is another program's rule that decides the packet's fate, or nil.
-	Taker *ruleset.RuleRef
+	// TakenBy is another program's rule that decides the packet's fate, or nil.
+	TakenBy *ruleset.RuleRef
 	// StoppedBy is the rule or policy that stops a connection which kube-proxy's filter rules should pass, or nil.
 	StoppedBy *ruleset.RuleRef
-	// Interferer is another program's rule that keeps the packet from kube-proxy's NAT rules, or wipes their mark.
-	Interferer *ruleset.RuleRef
+	// NATPreventedBy is another program's rule that keeps the packet from kube-proxy's NAT rules,
+	// or wipes the mark with which they ask for masquerading.
+	NATPreventedBy *ruleset.RuleRef
 	// Unreachable lists, in order, those of Endpoints that have no route or that are a Service's address.
 	// RangeRule is the rule that stops those with the reason InServiceRange, or nil.
 	Unreachable []Unreachable
@@ -36,7 +37,7 @@ type Outcome struct {
 	// very frontend, and Handled when such a rule leads to the verdict. A
 	// catch-all, such as the drop of unallocated ClusterIPs, is neither.
 	Dispatched, Handled bool
-	// Displaced is set when kube-proxy's rules would forward what the Taker takes.
+	// Displaced is set when kube-proxy's rules would forward what the rule in TakenBy takes.
 	Displaced bool
 	// ByRanges is set when StoppedBy is one of the drops with which IPVS mode enforces source ranges.
 	ByRanges bool
@@ -80,7 +81,7 @@ func (o *Outcome) Refuses(endpoint netip.AddrPort) bool {
 // Equal reports whether two outcomes send connections to the same places.
 func (o *Outcome) Equal(p *Outcome) bool {
 	return o.Sum == p.Sum && o.Affinity == p.Affinity && o.Verdicts == p.Verdicts &&
-		o.Dispatched == p.Dispatched && o.Handled == p.Handled && o.Skewed == p.Skewed && sameRule(o.Taker, p.Taker)
+		o.Dispatched == p.Dispatched && o.Handled == p.Handled && o.Skewed == p.Skewed && sameRule(o.TakenBy, p.TakenBy)
 }
 
 // sameEffect reports whether two outcomes are equal, and treat connections alike on the way.
@@ -94,7 +95,7 @@ func (o *Outcome) sameEffect(p *Outcome) bool {
 // Identical reports whether two outcomes have the same effect, and name the same rules in the same places.
 func (o *Outcome) Identical(p *Outcome) bool {
 	return o.sameEffect(p) && slices.Equal(o.Unreachable, p.Unreachable) && same(o.RangeRule, p.RangeRule) &&
-		same(o.Taker, p.Taker) && same(o.StoppedBy, p.StoppedBy) && same(o.Interferer, p.Interferer)
+		same(o.TakenBy, p.TakenBy) && same(o.StoppedBy, p.StoppedBy) && same(o.NATPreventedBy, p.NATPreventedBy)
 }
 
 func same[T comparable](a, b *T) bool { return a == b || a != nil && b != nil && *a == *b }
@@ -130,9 +131,9 @@ type Actual struct {
 	Untraceable *Obstacle
 	// Blocks holds what stops every connection of an origin. [Blocks] picks those that count.
 	Blocks []Block
-	// Rival is another program's DNAT at the priority of kube-proxy's, which takes the frontend's
+	// CompetingDNAT is another program's DNAT at the priority of kube-proxy's, which takes the frontend's
 	// traffic if the kernel happens to run it first. It is nil if there is none.
-	Rival *ruleset.RuleRef
+	CompetingDNAT *ruleset.RuleRef
 	// Redundant is set when the frontend is only rejected, and so is any unknown port of its address.
 	Redundant bool
 }
@@ -167,7 +168,7 @@ func (a *Actual) Equal(b *Actual) bool {
 // Identical reports whether two rows are the same in everything, blocks and the places of rules included.
 func (a *Actual) Identical(b *Actual) bool {
 	return a.alike(b, (*Outcome).Identical) &&
-		same(a.Untraceable, b.Untraceable) && same(a.Rival, b.Rival) && slices.Equal(a.Blocks, b.Blocks)
+		same(a.Untraceable, b.Untraceable) && same(a.CompetingDNAT, b.CompetingDNAT) && slices.Equal(a.Blocks, b.Blocks)
 }
 
 func (a *Actual) alike(b *Actual, equal func(o, p *Outcome) bool) bool {

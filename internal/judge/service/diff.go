@@ -49,8 +49,9 @@ type Diff struct {
 	// WantMasquerade tells, for its reason, whether masquerading is missing or unwanted.
 	// Hairpin is set when only an endpoint's connections to itself lack it.
 	WantMasquerade, Hairpin bool
-	// Culprit is another program's rule that causes the mismatch, or zero. A restart of kube-proxy leaves it there.
-	Culprit ruleset.RuleRef
+	// ForeignRule is another program's rule that causes the mismatch, or zero.
+	// A restart of kube-proxy leaves it there.
+	ForeignRule ruleset.RuleRef
 	// HintsIgnored is set when the frontend is right only by ignoring topology hints.
 	HintsIgnored bool
 }
@@ -119,12 +120,12 @@ func (q Question) brokenHairpin() (got *Outcome) {
 func (q Question) hairpinDiff(got *Outcome) Diff {
 	return Diff{
 		Reason: Masquerade, Origin: FromPod, Got: got, WantMasquerade: true, Hairpin: true,
-		Culprit: culprit(got.Interferer),
-		Want:    Choice{Verdict: got.Verdicts, Endpoints: got.Endpoints},
+		ForeignRule: orZero(got.NATPreventedBy),
+		Want:        Choice{Verdict: got.Verdicts, Endpoints: got.Endpoints},
 	}
 }
 
-func culprit(rule *ruleset.RuleRef) ruleset.RuleRef {
+func orZero(rule *ruleset.RuleRef) ruleset.RuleRef {
 	if rule == nil {
 		return ruleset.RuleRef{}
 	}
@@ -138,16 +139,16 @@ func Inspect(a *Actual, kind Kind) Diff {
 		for _, s := range spans {
 			d := Diff{Origin: Origin(origin), Got: s.Outcome}
 			switch {
-			case s.Taker != nil && !s.Displaced, s.HealthPort && kind != NodePort:
+			case s.TakenBy != nil && !s.Displaced, s.HealthPort && kind != NodePort:
 				continue
-			case s.Taker != nil:
-				d.Reason, d.Culprit = WrongVerdict, *s.Taker
+			case s.TakenBy != nil:
+				d.Reason, d.ForeignRule = WrongVerdict, *s.TakenBy
 			case s.StoppedBy != nil && !s.ByRanges:
 				d.Reason = Forwarding
 			case d.Origin == FromNode && kind != ClusterIP && s.Verdicts == Pass && a.Outside[0].Verdicts == Reject:
 				continue // iptables mode rejects external addresses only for others
 			case !s.Handled && !s.Dispatched:
-				d.Reason, d.Culprit = Unhooked, culprit(s.Interferer)
+				d.Reason, d.ForeignRule = Unhooked, orZero(s.NATPreventedBy)
 			case !a.Handled():
 				d.Reason = MissingService
 			case s.Verdicts&Forward != 0 && s.Verdicts != Forward:
@@ -155,7 +156,7 @@ func Inspect(a *Actual, kind Kind) Diff {
 			case s.Verdicts&Pass != 0:
 				d.Reason = MissingService
 			case s.MarkIgnored:
-				d.Reason, d.WantMasquerade, d.Culprit = Masquerade, true, culprit(s.Interferer)
+				d.Reason, d.WantMasquerade, d.ForeignRule = Masquerade, true, orZero(s.NATPreventedBy)
 			case s.Uneven:
 				d.Reason = Weights
 			default:
@@ -206,10 +207,10 @@ func (q Question) explain(p point, site Site) Diff {
 	}
 	forwards := p.got.Verdicts&Forward != 0
 	switch {
-	case p.got.Taker != nil:
-		d.Reason, d.Culprit = WrongVerdict, *p.got.Taker
+	case p.got.TakenBy != nil:
+		d.Reason, d.ForeignRule = WrongVerdict, *p.got.TakenBy
 	case q.Declared && (!p.got.Handled && !p.got.Dispatched || q.Unhooked && !forwards):
-		d.Reason, d.Culprit = Unhooked, culprit(p.got.Interferer)
+		d.Reason, d.ForeignRule = Unhooked, orZero(p.got.NATPreventedBy)
 	case p.got.StoppedBy != nil && !p.got.ByRanges && d.Want.Verdict == Forward && !w.bars(p.src):
 		d.Reason = Forwarding
 	case p.got.ByRanges && !w.bars(p.src):
@@ -229,7 +230,7 @@ func (q Question) explain(p point, site Site) Diff {
 		}
 		d.WantAffinity = d.Reason == Affinity && w.Affinity != 0
 		if d.Want = *w.choice(p); d.Reason == Masquerade && (p.got.MarkIgnored || w.Masquerade[p.origin] == Required) {
-			d.WantMasquerade, d.Culprit = true, culprit(p.got.Interferer)
+			d.WantMasquerade, d.ForeignRule = true, orZero(p.got.NATPreventedBy)
 		}
 	case forwards && len(d.Unwanted()) > 0:
 		d.Reason = StaleEndpoint

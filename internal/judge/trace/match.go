@@ -134,8 +134,8 @@ func (w *walker) apply(f *frame, rule *ruleset.Rule, m match, p *packet) {
 // setMark applies a change, and notes another program's rule that wipes kube-proxy's request for masquerading.
 func (w *walker) setMark(f *frame, t ruleset.SetMark, p *packet) {
 	asking := p.mark & p.asked
-	if p.setMark(t, f.own); !f.own && asking&^p.mark != 0 && w.interferer == nil {
-		w.interferer = w.ref(f)
+	if p.setMark(t, f.own); !f.own && asking&^p.mark != 0 && w.natPreventedBy == nil {
+		w.natPreventedBy = w.ref(f)
 	}
 }
 

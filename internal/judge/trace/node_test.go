@@ -255,15 +255,15 @@ func (n *node) findings() string {
 		case row.Actual.Untraceable != nil:
 			add("untraceable")
 		case d.Hairpin:
-			add("hairpin" + place(d.Culprit))
+			add("hairpin" + place(d.ForeignRule))
 		case d.Reason != "":
-			add(string(d.Reason) + place(d.Culprit))
+			add(string(d.Reason) + place(d.ForeignRule))
 		}
 		for _, b := range service.Blocks(row.Actual, w[0].Kind) {
 			add(strings.TrimSpace(fmt.Sprintf("%s from %v%s %s", b.Cause, b.Origin, place(b.Rule), b.Setting)))
 		}
-		if row.Actual.Rival != nil {
-			add("rival" + place(*row.Actual.Rival))
+		if row.Actual.CompetingDNAT != nil {
+			add("rival" + place(*row.Actual.CompetingDNAT))
 		}
 	}
 	switch a := t.Admission(32000); {

@@ -14,7 +14,7 @@ import (
 // connect traces one client's connections, and leaves their ends in w.branches.
 func (w *walker) connect(fe service.Frontend, from service.Origin, src netip.Addr, exact bool) {
 	w.to, w.origin, w.exact = fe, from, exact || from == service.FromNode
-	w.branches, w.tests, w.dispatched, w.interferer = w.branches[:0], w.tests[:0], false, nil
+	w.branches, w.tests, w.dispatched, w.natPreventedBy = w.branches[:0], w.tests[:0], false, nil
 	w.healthPort = false
 	key := ruleset.Key{Dst: fe.Addr, Src: src, Protocol: fe.Protocol, Port: fe.Port}
 	w.travel(start(from == service.FromNode), branch{packet: packet{Key: key, share: 1}, verdict: service.Pass})
@@ -31,7 +31,7 @@ type result struct {
 func (w *walker) try(fe service.Frontend, from service.Origin, src netip.Addr, known []*service.Outcome) result {
 	w.connect(fe, from, src, false)
 	r := result{w.outcome(known), w.blocks()}
-	if r.Taker != nil && !w.alone {
+	if r.TakenBy != nil && !w.alone {
 		tests := slices.Clone(w.tests)
 		w.alone = true
 		w.connect(fe, from, src, false)
@@ -54,7 +54,9 @@ type arrival struct {
 
 // outcome sums up w.branches.
 func (w *walker) outcome(known []*service.Outcome) *service.Outcome {
-	o := &service.Outcome{Dispatched: w.dispatched, HealthPort: w.healthPort, Interferer: w.interferer, Late: true}
+	o := &service.Outcome{
+		Dispatched: w.dispatched, HealthPort: w.healthPort, NATPreventedBy: w.natPreventedBy, Late: true,
+	}
 	arrivals, sticks := w.arrivals[:0], false
 	for i := range w.branches {
 		b := &w.branches[i]
@@ -63,7 +65,7 @@ func (w *walker) outcome(known []*service.Outcome) *service.Outcome {
 		}
 		o.Verdicts |= b.verdict
 		o.Handled = o.Handled || b.specific && b.verdict != service.Pass
-		o.Taker, o.StoppedBy, o.Late = cmp.Or(o.Taker, b.taker), cmp.Or(o.StoppedBy, b.stoppedBy), o.Late && b.late
+		o.TakenBy, o.StoppedBy, o.Late = cmp.Or(o.TakenBy, b.takenBy), cmp.Or(o.StoppedBy, b.stoppedBy), o.Late && b.late
 		if b.balance != nil {
 			o.Affinity, o.Skewed = b.balance.Affinity, b.balance.Skewed
 		}
@@ -74,7 +76,7 @@ func (w *walker) outcome(known []*service.Outcome) *service.Outcome {
 		if b.unreachable == service.InServiceRange {
 			o.RangeRule = b.refusedBy
 		}
-		if !b.masqueradeMoot && b.taker == nil {
+		if !b.masqueradeMoot && b.takenBy == nil {
 			o.Masqueraded = o.Masqueraded || b.masquerade == kubeProxy
 			o.Unmasqueraded = o.Unmasqueraded || b.masquerade == nobody
 			o.MarkIgnored = o.MarkIgnored || b.masquerade == nobody && b.asked != 0
@@ -127,7 +129,7 @@ func (w *walker) blocks() (blocks []service.Block) {
 	for i := range w.branches {
 		switch b := &w.branches[i]; {
 		case b.verdict != service.Forward || b.recalled.list != "" || b.refusedBy != nil:
-		case b.block == nil || b.taker != nil:
+		case b.block == nil || b.takenBy != nil:
 			return nil
 		default:
 			b.block.Origin = w.origin

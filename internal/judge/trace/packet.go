@@ -67,9 +67,9 @@ type branch struct {
 	packet
 	// verdict is Pass until something takes the packet, and Forward for as long as a translated one goes on.
 	verdict service.Verdicts
-	// taker and stoppedBy are as in [service.Outcome].
-	taker, stoppedBy *ruleset.RuleRef
-	balance          *ruleset.Balance
+	// takenBy and stoppedBy are as in [service.Outcome].
+	takenBy, stoppedBy *ruleset.RuleRef
+	balance            *ruleset.Balance
 	// block is what the host does to a branch that kube-proxy's rules let through. The trace goes on past it.
 	block *block
 	// unreachable is zero unless the endpoint has no route, or is stopped as a Service's address by refusedBy.

@@ -60,7 +60,7 @@ func (w *walker) travel(at position, b branch) {
 			}
 		}
 	}
-	if b.verdict == service.Forward && !b.reply && b.taker == nil && w.hasClients() {
+	if b.verdict == service.Forward && !b.reply && b.takenBy == nil && w.hasClients() {
 		w.answer(b)
 		return
 	}
@@ -86,7 +86,7 @@ func (w *walker) answer(b branch) {
 
 // lacksHairpin reports whether a packet about to leave would go unmasqueraded had its endpoint sent it.
 func (w *walker) lacksHairpin(b *branch) bool {
-	if w.origin == service.FromNode || w.record != nil || b.taker != nil || b.asked != 0 {
+	if w.origin == service.FromNode || w.record != nil || b.takenBy != nil || b.asked != 0 {
 		return false
 	}
 	self := branch{packet: b.packet, verdict: service.Forward}
@@ -157,7 +157,7 @@ func (w *walker) walk(s *entry, at position, b *branch) (goesOn bool) {
 			e.block = b.block
 			w.sendOn(at, *e)
 		case e.translated != untranslated: // stopped on its way to the endpoint
-			e.specific, e.taker, e.balance = specific, b.taker, b.balance
+			e.specific, e.takenBy, e.balance = specific, b.takenBy, b.balance
 			if e.unreachable != 0 && w.record == nil { // the rules have done as they should
 				e.verdict, e.refusedBy, e.stoppedBy, e.masqueradeMoot = service.Forward, e.stoppedBy, nil, true
 			}

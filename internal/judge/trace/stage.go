@@ -33,8 +33,8 @@ type stage struct {
 	job   job
 	// shared is set for a chain of a table that the traced backend keeps chains in, and own if it is itself one.
 	shared, own bool
-	// rival is set for another program's DNAT chain that has the priority of kube-proxy's.
-	rival bool
+	// competingDNAT is set for another program's DNAT chain that has the priority of kube-proxy's.
+	competingDNAT bool
 	// stopsReplies is set when a rule of kube-proxy's in a filter chain may stop a reply, which none should.
 	stopsReplies bool
 	// powers is what other programs' rules in a filter chain can do.
@@ -148,7 +148,8 @@ func (t *Tracer) findStages() (hooks [ruleset.HookCount][]stage) {
 				cmp.Compare(a.chain, b.chain), cmp.Compare(a.job, b.job))
 		})
 		for i, s := range stages {
-			stages[i].rival = s.job == translates && !s.shared && slices.ContainsFunc(stages, func(o stage) bool {
+			foreignDNAT := s.job == translates && !s.shared
+			stages[i].competingDNAT = foreignDNAT && slices.ContainsFunc(stages, func(o stage) bool {
 				return o.job == translates && o.shared && o.base.Priority == s.base.Priority
 			})
 		}

@@ -123,27 +123,27 @@ func (w *walker) trace(fe service.Frontend) (*service.Actual, []dep) {
 		}
 	}
 	if a.Any(func(o *service.Outcome) bool { return o.Handled && o.Verdicts == service.Forward }) {
-		a.Rival = w.rival(fe)
+		a.CompetingDNAT = w.competingDNAT(fe)
 	}
 	a.Untraceable = w.obstacle
 	slices.Sort(w.deps)
 	return a, slices.Clone(slices.Compact(w.deps))
 }
 
-// rival returns another program's rule that takes a frontend's traffic if its chain happens to run first.
-func (w *walker) rival(fe service.Frontend) *ruleset.RuleRef {
+// competingDNAT returns another program's rule that takes a frontend's traffic if its chain happens to run first.
+func (w *walker) competingDNAT(fe service.Frontend) *ruleset.RuleRef {
 	for _, from := range [...]service.Origin{service.FromOutside, service.FromPod, service.FromNode} {
 		entries := w.entries[start(from == service.FromNode).hook]
 		for i := range entries {
-			if !entries[i].rival {
+			if !entries[i].competingDNAT {
 				continue
 			}
 			w.to, w.origin, w.exact, w.branches = fe, from, from == service.FromNode, w.branches[:0]
 			f, p := entries[i].frame, packet{share: 1}
 			p.Key = ruleset.Key{Dst: fe.Addr, Src: w.typicalSource(from, fe), Protocol: fe.Protocol, Port: fe.Port}
 			w.depend(entries[i].dep)
-			if w.run(&f, &p); len(w.branches) > 0 && w.branches[0].taker != nil {
-				return w.branches[0].taker
+			if w.run(&f, &p); len(w.branches) > 0 && w.branches[0].takenBy != nil {
+				return w.branches[0].takenBy
 			}
 		}
 	}

@@ -156,7 +156,7 @@ func (t *Tracer) Update(all []*ruleset.Table, changed func(service.Frontend)) (i
 // changedInEffect leaves out what other programs did, and rules that no packet reaches.
 func changedInEffect(before, after Row) bool {
 	taken := func(r Row) bool {
-		return r.Actual != nil && r.Actual.Any(func(o *service.Outcome) bool { return o.Taker != nil })
+		return r.Actual != nil && r.Actual.Any(func(o *service.Outcome) bool { return o.TakenBy != nil })
 	}
 	served := func(r Row) bool { return r.Actual != nil && r.Actual.Handled() }
 	if taken(before) || taken(after) || !served(before) && !served(after) {

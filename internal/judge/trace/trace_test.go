@@ -108,7 +108,7 @@ func TestWhatTakesTraffic(t *testing.T) {
 			c.inside))).Peek(service.Frontend{Addr: netip.MustParseAddr("10.96.0.1"), Port: 80,
 			Protocol: inet.TCP}).Actual
 		show := func(o *service.Outcome) string {
-			if o.Taker != nil {
+			if o.TakenBy != nil {
 				return fmt.Sprint(o.Endpoints, " by chain")
 			}
 			return fmt.Sprint(o.Endpoints)

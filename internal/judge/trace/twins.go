@@ -56,11 +56,14 @@ func portOf(fe service.Frontend) service.Frontend {
 // and in IPVS mode each address has its own virtual server.
 func (w *walker) keepModel(fe service.Frontend, row *Row) {
 	a := row.Actual
-	namesRule := func(o *service.Outcome) bool { return o.Taker != nil || o.StoppedBy != nil || o.Interferer != nil }
+	namesRule := func(o *service.Outcome) bool {
+		return o.TakenBy != nil || o.StoppedBy != nil || o.NATPreventedBy != nil
+	}
 	if w.models == nil || w.site.Mode == service.ModeIPVS || len(w.questions) > maxQuestions {
 		return
 	}
-	if len(a.Node.Endpoints) == 0 || a.Untraceable != nil || a.Rival != nil || a.Blocks != nil || a.Any(namesRule) {
+	if len(a.Node.Endpoints) == 0 || a.Untraceable != nil || a.CompetingDNAT != nil ||
+		a.Blocks != nil || a.Any(namesRule) {
 		return
 	}
 	models := w.models[portOf(fe)]

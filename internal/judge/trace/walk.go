@@ -31,9 +31,9 @@ type walker struct {
 	// record is nil unless the steps are wanted.
 	record *recorder
 
-	// dispatched, healthPort and interferer are as in [service.Outcome].
+	// dispatched, healthPort and natPreventedBy are as in [service.Outcome].
 	dispatched, healthPort bool
-	interferer             *ruleset.RuleRef
+	natPreventedBy         *ruleset.RuleRef
 	// enteredOwn is set once the current stage has led into a chain of kube-proxy's.
 	enteredOwn bool
 	obstacle   *service.Obstacle
@@ -139,7 +139,7 @@ func (w *walker) end(f *frame, p *packet, verdict service.Verdicts) sequel {
 		}
 	case f.job == translates: // whatever stops a packet on this path is no catch-all
 		if b.specific = f.own; !f.own {
-			b.taker = w.ref(f)
+			b.takenBy = w.ref(f)
 		}
 	case p.translated != untranslated || w.probing:
 		b.stoppedBy, b.unreachable = w.ref(f), w.refusal(f, p)
@@ -210,13 +210,13 @@ func (w *walker) verdict(f *frame, v ruleset.Verdict, p *packet) sequel {
 
 // noteBypass notes another program's rule that ends a NAT chain ahead of the jump to kube-proxy's.
 func (w *walker) noteBypass(f *frame) {
-	if f.own || w.enteredOwn || w.interferer != nil || !w.ownership.Uses(f.table.ID) {
+	if f.own || w.enteredOwn || w.natPreventedBy != nil || !w.ownership.Uses(f.table.ID) {
 		return
 	}
 	// Without that jump a restart would help, since kube-proxy puts a missing one first.
 	for _, s := range w.entries[f.hook] {
 		if s.table == f.table.ID && s.job == f.job && w.jumpsTo(&s.frame, func(c callee) bool { return c.own }) {
-			w.interferer = w.ref(f)
+			w.natPreventedBy = w.ref(f)
 		}
 	}
 }

@@ -76,7 +76,9 @@ func TestTheFirstScreenAnswersThePage(t *testing.T) {
 
 func TestWhenARestartWillNotHelp(t *testing.T) {
 	for want, edit := range map[string]func(*report.Report, *compare.Mismatch){
-		"will not fix this: another program's rule": func(_ *report.Report, m *compare.Mismatch) { m.Culprit.Chain = "X" },
+		"will not fix this: another program's rule": func(_ *report.Report, m *compare.Mismatch) {
+			m.ForeignRule.Chain = "X"
+		},
 		"will not fix this: both iptables-legacy and iptables-nft": func(_ *report.Report, m *compare.Mismatch) {
 			m.Reason, m.Leftover = service.Shadowed, dataplane.BackendIPTNFT
 		},
@@ -96,7 +98,7 @@ func TestWhenARestartWillNotHelp(t *testing.T) {
 func TestTextFromTheKernelStaysText(t *testing.T) {
 	const hostile = "<script>\x1b[2J\n\u202e"
 	r := staleReport(func(r *report.Report, m *compare.Mismatch) {
-		r.Node, m.PortName, m.Culprit.Chain = hostile, hostile, hostile
+		r.Node, m.PortName, m.ForeignRule.Chain = hostile, hostile, hostile
 	})
 	if page := get(t, r, "/status"); strings.Contains(page, "<script") || !strings.Contains(page, "&lt;script&gt;") {
 		t.Errorf("the page does not escape it:\n%s", page)

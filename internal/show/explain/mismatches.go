@@ -36,10 +36,10 @@ func whatIsWrong(r *report.Report, m *compare.Mismatch) string {
 	switch known := m.Want.Verdict != 0; {
 	case m.Reason == service.Shadowed:
 		return fmt.Sprintf("may be taken by leftover %s rules, where its traffic is %s", backendName(r, m.Leftover), got)
-	case !m.Culprit.IsZero() && m.Reason == service.Masquerade:
-		return masqueradeText(m) + ", because of another program's " + ruleName(r, m.Culprit)
-	case !m.Culprit.IsZero():
-		return fmt.Sprintf("is %s%s by another program's %s", got, from, ruleName(r, m.Culprit))
+	case !m.ForeignRule.IsZero() && m.Reason == service.Masquerade:
+		return masqueradeText(m) + ", because of another program's " + ruleName(r, m.ForeignRule)
+	case !m.ForeignRule.IsZero():
+		return fmt.Sprintf("is %s%s by another program's %s", got, from, ruleName(r, m.ForeignRule))
 	case m.Reason == service.Unhooked:
 		return "has rules that traffic from " + m.Origin.String() + " does not reach"
 	case m.Reason == service.MissingService && m.Got.Dispatched:

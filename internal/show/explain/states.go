@@ -222,7 +222,7 @@ func Warning(r *report.Report, f *report.Family, w report.Warning) string {
 	case report.AddressNotServed:
 		return fmt.Sprintf("nodePortAddresses covers %v, but kube-proxy serves no NodePort there until its next full sync", f.Unserved)
 	case report.CompetingRule:
-		return count(n, "frontend", "frontends") + " may be taken by another program's " + ruleName(r, f.Rival) +
+		return count(n, "frontend", "frontends") + " may be taken by another program's " + ruleName(r, f.CompetingDNAT) +
 			", which has the same priority as kube-proxy's rules"
 	case report.UnreachableEndpoint:
 		return unreachableText(f.Unreachable)

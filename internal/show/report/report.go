@@ -188,13 +188,13 @@ func (r *Report) Rules() (rules []ruleset.RuleRef) {
 		}
 		limit := len(rules) + maxRules
 		add(limit, f.ClosedBy)
-		add(limit, f.Rival)
+		add(limit, f.CompetingDNAT)
 		for _, b := range f.Blocks {
 			add(limit, b.Rule)
 		}
 		limit = len(rules) + maxRules
 		for _, m := range f.Mismatches {
-			if add(limit, m.Culprit); m.Got.StoppedBy != nil {
+			if add(limit, m.ForeignRule); m.Got.StoppedBy != nil {
 				add(limit, *m.Got.StoppedBy)
 			}
 		}

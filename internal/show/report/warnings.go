@@ -58,7 +58,7 @@ func (f *Family) Warning(w Warning) int {
 	case AddressNotServed:
 		return len(f.Unserved) * count(f.Used)
 	case CompetingRule:
-		return f.Rivalled
+		return f.WithCompetingDNAT
 	case UnreachableEndpoint:
 		return len(f.Unreachable)
 	case HealthCheckClosed:

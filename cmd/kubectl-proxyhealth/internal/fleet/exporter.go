@@ -53,7 +53,7 @@ func (c *Client) exporters(ctx context.Context, node string) (map[string]*export
 		if !pod.Spec.HostNetwork || pod.Spec.NodeName == "" || len(pod.Spec.Containers) == 0 {
 			return
 		}
-		if e, rival := newExporter(pod), found[pod.Spec.NodeName]; rival == nil || e.rank() > rival.rank() {
+		if e, other := newExporter(pod), found[pod.Spec.NodeName]; other == nil || e.rank() > other.rank() {
 			found[e.node] = e
 		}
 	}
