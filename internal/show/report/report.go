@@ -149,7 +149,9 @@ func (r *Report) Passes(on FailOn) bool {
 
 // Healthy reports whether no family is stale, unknown or, unless blocks pass, blocked.
 func (r *Report) Healthy() bool {
-	return r.Passes(FailOn{Stale: true, Unknown: true, Blocked: !r.BlocksPass})
+	on := DefaultFailOn()
+	on.Blocked = !r.BlocksPass
+	return r.Passes(on)
 }
 
 // Causes returns the causes of the family's blocks, in a fixed order. It is never nil.
