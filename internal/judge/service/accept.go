@@ -114,8 +114,7 @@ func (w *Want) accepts(p point, leftover bool) (ok, ignoresHints bool) {
 	}
 	// What kube-proxy would only refuse has nothing to lose, as when a hostPort shares a load
 	// balancer's address, or an external IP is the node's at some healthCheckNodePort.
-	external := w.Kind == ExternalIP || w.Kind == LoadBalancer
-	takenByOther := p.got.TakenBy != nil && !p.got.Displaced || p.got.HealthPort && external
+	takenByOther := p.got.TakenBy != nil && !p.got.Displaced || p.got.HealthPort && w.Kind.External()
 	if policy := w.policy(p.origin); takenByOther &&
 		(policy.can(Reject) || policy.can(Drop) || w.bars(p.src) || p.unsure && w.Outside.can(Drop)) {
 		return true, false

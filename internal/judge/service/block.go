@@ -48,9 +48,8 @@ func Blocks(a *Actual, kind Kind) []Block {
 	if len(a.Blocks) == 0 {
 		return nil
 	}
-	external := kind == LoadBalancer || kind == ExternalIP
 	return slices.DeleteFunc(slices.Clone(a.Blocks), func(b Block) bool {
-		return external && b.ToFrontend || !external && b.Origin == FromOutside
+		return kind.External() && b.ToFrontend || !kind.External() && b.Origin == FromOutside
 	})
 }
 

@@ -137,7 +137,7 @@ func deriveAs(b behaviour, s *Service, from []*Slice, site Site) Plan {
 			for _, a := range addrs {
 				c := Claim{Frontend{a, number, port.Protocol}, &want}
 				// Tools for laptops give a load balancer the loopback address, for one.
-				if (kind == ExternalIP || kind == LoadBalancer) && !site.isOneHost(a) {
+				if kind.External() && !site.isOneHost(a) {
 					c.Want = new(want)
 					c.Want.Optional, c.Want.Unreachable = true, true
 				}

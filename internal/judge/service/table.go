@@ -42,6 +42,9 @@ func (k Kind) String() string {
 	return [...]string{"ClusterIP", "NodePort", "ExternalIP", "LoadBalancer"}[k]
 }
 
+// External reports whether the address is one that the Service's owner or its load balancer chose, and not the cluster.
+func (k Kind) External() bool { return k == ExternalIP || k == LoadBalancer }
+
 // Owner is the service port that a frontend belongs to. Service is zero if that is unknown.
 type Owner struct {
 	Service  Name
