@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/show/shell"
 )
 
 const (
@@ -130,14 +131,9 @@ func settings(t lab.TB, args []string) string {
 		"XDG_CACHE_HOME=" + filepath.Dir(lab.CacheDir(t)),
 		payload + "/test",
 	}, args...)
-	for i, word := range command {
-		command[i] = quote(word)
-	}
 	return fmt.Sprintf("MODPROBE=%s\nKERNEL=%s\nset -- %s\n",
-		quote(lab.Tool(t, "modprobe")), quote(kernelDir(t)), strings.Join(command, " "))
+		shell.Command(lab.Tool(t, "modprobe")), shell.Command(kernelDir(t)), shell.Command(command...))
 }
-
-func quote(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'" }
 
 // bootModules returns, in loading order, what the guest needs to reach the host's files and network.
 func bootModules(t lab.TB, n *lab.Namespace) []string {
