@@ -42,7 +42,7 @@ type scriptedNode struct {
 	mu       sync.Mutex
 	log      bytes.Buffer
 	tables   []*ruleset.Table
-	changes  []service.Change
+	objects  service.Cluster
 	edit     func(*snapshot.Snapshot)
 	confirm  func(context.Context) error
 	confirms int
@@ -52,10 +52,15 @@ func startNode(t *testing.T) *scriptedNode {
 	n := &scriptedNode{t: t, wake: source.NewBell(), edit: func(*snapshot.Snapshot) {}}
 	n.confirm = func(context.Context) error { return nil }
 	name, ports := service.Name{Namespace: "secret", Name: "cart"}, []service.Port{{Protocol: inet.TCP, Port: 80}}
-	n.changes = []service.Change{
+	var log service.Log
+	for _, change := range []service.Change{
+		{Node: &service.Node{}},
 		{Service: &service.Service{Name: name, Ports: ports, ClusterIPs: inet.PerFamily[netip.Addr]{netip.MustParseAddr("10.96.0.1")}}},
 		{Slice: &service.Slice{Name: "a", Service: name, Ports: ports, Endpoints: []service.Endpoint{{Addr: netip.MustParseAddr("10.0.0.1"), Ready: true, HasNode: true}}}},
+	} {
+		log.Apply(change)
 	}
+	n.objects = log.Cluster()
 	n.write("10.0.0.1", "ACCEPT")
 	n.probe = New(Options{
 		Node: n, FailOn: report.DefaultFailOn(), Logger: slog.New(slog.NewTextHandler(n, nil)),
@@ -94,7 +99,7 @@ func (n *scriptedNode) Snapshot() *snapshot.Snapshot {
 	n.mu.Lock()
 	up := source.Status{Tried: true, AsOf: time.Now()}
 	s := &snapshot.Snapshot{At: up.AsOf, HostStatus: up}
-	s.API, n.changes = snapshot.API{Given: true, Synced: true, Node: &service.Node{}, Changes: n.changes}, nil
+	s.API = snapshot.API{Given: true, Synced: true, Cluster: n.objects}
 	s.KubeProxy.Status = up
 	for _, f := range inet.Families() {
 		s.Rules[f] = []snapshot.Rules{

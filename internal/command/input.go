@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"proxyhealth_exporter/config"
-	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/capture"
 	"proxyhealth_exporter/internal/read/live"
@@ -51,11 +50,7 @@ func afterError(ctx context.Context, err error, stdout io.Writer) (int, error) {
 }
 
 // reader reads this node for a command.
-type reader struct {
-	*live.Node
-	// changes holds every change that the API has sent.
-	changes []service.Change
-}
+type reader struct{ *live.Node }
 
 // readNode starts the readers. stop ends them.
 func readNode(ctx context.Context, c *config.Config) (_ *reader, stop func(), _ error) {
@@ -66,14 +61,11 @@ func readNode(ctx context.Context, c *config.Config) (_ *reader, stop func(), _ 
 	return &reader{Node: node}, node.Start(ctx), nil
 }
 
-// whole returns a snapshot whose changes add up to all of the API's objects. It waits
-// until every source has answered or failed, or else for as long as a large node may take.
+// whole returns a snapshot once every source has answered or failed, or else after as long as a large node may take.
 func (r *reader) whole(ctx context.Context) (*snapshot.Snapshot, error) {
 	untried := func(rules snapshot.Rules) bool { return !rules.Status.Tried }
 	for deadline := time.Now().Add(patience); ; {
 		s := r.Snapshot()
-		r.changes = append(r.changes, s.API.Changes...)
-		s.API.Changes = slices.Clip(r.changes)
 		tried := s.KubeProxy.Status.Tried && s.HostStatus.Tried && (!s.API.Given || s.API.Status.Tried) &&
 			!slices.ContainsFunc(slices.Concat(s.Rules[:]...), untried)
 		if tried || time.Now().After(deadline) {

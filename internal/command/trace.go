@@ -34,8 +34,6 @@ type tracing struct {
 	*config.Config
 	stdout io.Writer
 	judge  *verdict.Judge
-	// judged counts the API's changes that judge has been given.
-	judged int
 }
 
 // node traces until the connection is right, or the settling time is over, since a change may be in flight.
@@ -67,12 +65,10 @@ func (t *tracing) node(ctx context.Context) (int, error) {
 	}
 }
 
-// follow judges a snapshot whose changes add up to all of the API's objects, and traces the target in it.
-func (t *tracing) follow(whole *snapshot.Snapshot) *follow.Traces {
-	next := *whole
-	next.API.Changes, t.judged = whole.API.Changes[t.judged:], len(whole.API.Changes)
-	r := report.New(whole, t.judge.Next(&next, nil))
-	return follow.Target(follow.Node{Report: r, Judge: t.judge, API: whole.API, Ignored: t.IgnoreServices},
+// follow judges a snapshot, and traces the target in it.
+func (t *tracing) follow(s *snapshot.Snapshot) *follow.Traces {
+	r := report.New(s, t.judge.Next(s, nil))
+	return follow.Target(follow.Node{Report: r, Judge: t.judge, API: s.API, Ignored: t.IgnoreServices},
 		t.Trace.To, t.Trace.From)
 }
 

@@ -24,6 +24,7 @@ type story struct {
 	got        Summary
 	samples    []time.Duration
 	node       service.Node
+	log        service.Log
 	// more holds further rules for the nat table.
 	more string
 }
@@ -42,6 +43,11 @@ func newStory(t *testing.T) *story {
 	s.rules.Backends = []dataplane.Backend{dataplane.BackendLegacy}
 	s.Apply(service.Change{Service: cart(inet.TCP)})
 	return s.api(1).write(1).compare()
+}
+
+func (s *story) Apply(change service.Change) {
+	s.log.Apply(change)
+	s.CatchUp(s.log.Cluster())
 }
 
 func (s *story) name() service.Name { return service.Name{Namespace: "shop", Name: "cart"} }
@@ -80,7 +86,8 @@ COMMIT`, endpoint, s.more))
 
 func (s *story) compare() *story {
 	s.rules.Status.AsOf = s.now
-	s.in.Snapshot = &snapshot.Snapshot{At: s.now, API: snapshot.API{Given: true, Synced: true, Node: new(s.node)}}
+	s.Apply(service.Change{Node: new(s.node)})
+	s.in.Snapshot = &snapshot.Snapshot{At: s.now, API: snapshot.API{Given: true, Synced: true, Cluster: s.log.Cluster()}}
 	s.in.Rules[inet.IPv4] = []snapshot.Rules{s.rules}
 	s.got = s.Compare(s.in)
 	s.samples = append(s.samples, s.got.Programmed...)

@@ -109,6 +109,7 @@ func New(family inet.Family, ignored []service.Name) *Comparison {
 	return &Comparison{
 		family: family, ignored: ignored,
 		kernel: newKernel(), wanted: newWanted(), frontends: newFrontends(), totals: newTotals(),
+		ports: healthPorts{family: family},
 	}
 }
 

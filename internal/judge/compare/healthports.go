@@ -24,16 +24,14 @@ type HealthPorts struct {
 
 // healthPorts judges each healthCheckNodePort: whether kube-proxy's rules admit a probe, and how it is answered.
 type healthPorts struct {
-	all map[service.Name]*healthPort
-	// otherFamily holds, for each Service, the other family's slices.
-	// The families share one listener, which answers for whichever of them opened it.
-	otherFamily map[service.Name][]*service.Slice
-	summary     HealthPorts
+	all     map[service.Name]*healthPort
+	family  inet.Family
+	summary HealthPorts
 }
 
 type healthPort struct {
-	service *service.Service
 	// want is what this family's slices call for, and other what the other family's do.
+	// The families share one listener, which answers for whichever of them opened it.
 	want, other service.HealthCheck
 	// changed is when the right answer last changed.
 	changed   time.Time
@@ -57,9 +55,9 @@ func (h *healthPorts) want(s *serviceState, before *pastState) {
 		h.all[s.name] = port
 	}
 	was := port.rightCodes()
-	port.service, port.want, port.other = s.service, want, service.HealthCheck{}
+	port.want, port.other = want, service.HealthCheck{}
 	if want.Port != 0 && s.service.ClusterIPs[inet.IPv4].IsValid() && s.service.ClusterIPs[inet.IPv6].IsValid() {
-		port.other = service.HealthCheckOf(s.service, h.otherFamily[s.name])
+		port.other = service.HealthCheckOf(s.service, s.both.Slices[h.family.Other()])
 	}
 	if before != nil && !slices.Equal(was, port.rightCodes()) {
 		port.changed = before.until
@@ -76,26 +74,6 @@ func (p *healthPort) rightCodes() (codes []int) {
 		codes = append(codes, http.StatusServiceUnavailable)
 	}
 	return codes
-}
-
-func (h *healthPorts) applyOtherFamily(change service.Change) {
-	name := change.Slice.Service
-	all := slices.DeleteFunc(h.otherFamily[name], func(s *service.Slice) bool { return s.Name == change.Slice.Name })
-	if !change.Deleted {
-		all = append(all, change.Slice)
-	}
-	if h.otherFamily == nil {
-		h.otherFamily = map[service.Name][]*service.Slice{}
-	}
-	if h.otherFamily[name] = all; len(all) == 0 {
-		delete(h.otherFamily, name)
-	}
-	if port := h.all[name]; port != nil && port.other.Port != 0 {
-		was := port.rightCodes()
-		if port.other = service.HealthCheckOf(port.service, all); !slices.Equal(was, port.rightCodes()) {
-			port.changed = change.At
-		}
-	}
 }
 
 func (h *healthPorts) mismatches() (all []*Mismatch) {

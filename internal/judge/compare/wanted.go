@@ -11,6 +11,8 @@ import (
 
 // wanted is the API's side of a comparison.
 type wanted struct {
+	// seen is the state of the API that services reflects.
+	seen     service.Cluster
 	services map[service.Name]*serviceState
 	// clusterIPs counts the service ports at each ClusterIP.
 	clusterIPs map[netip.Addr]int
@@ -45,6 +47,8 @@ type objects struct {
 type serviceState struct {
 	name service.Name
 	objects
+	// both has the slices of the other family too.
+	both *service.Objects
 	plan service.Plan
 	// changed is when the API last changed any of its objects.
 	changed time.Time
@@ -61,26 +65,33 @@ const (
 	endpointChange
 )
 
-// Apply takes in one change from the API. Each is derived on its own, since
-// kube-proxy may write any of the states in between.
-func (c *Comparison) Apply(change service.Change) {
-	switch {
-	case change.Service != nil:
-		c.applyService(change)
-	case change.Slice != nil && change.Slice.Family == c.family:
-		c.applySlice(change)
-	case change.Slice != nil:
-		c.ports.applyOtherFamily(change)
+// CatchUp takes in the API's changes since the last call. Each is derived on its own, since kube-proxy may
+// write any of the states in between. Every state given must come from one log, and none may go back.
+func (c *Comparison) CatchUp(now service.Cluster) {
+	if !c.wanted.derived {
+		return // the first comparison starts from the objects as they are then
 	}
+	for change, after := range now.ChangesSince(c.wanted.seen) {
+		if after != nil {
+			c.apply(change, after)
+		}
+	}
+	c.wanted.seen = now
 }
 
-func (w *wanted) state(name service.Name) *serviceState {
-	s := w.services[name]
+// store replaces a Service's objects. It returns its state, and what that held of this family before.
+func (c *Comparison) store(o *service.Objects) (s *serviceState, old objects) {
+	s = c.wanted.services[o.Name]
 	if s == nil {
-		s = &serviceState{name: name}
-		w.services[name] = s
+		s = &serviceState{name: o.Name}
+		c.wanted.services[o.Name] = s
 	}
-	return s
+	old = s.objects
+	s.both, s.objects = o, objects{slices: o.Slices[c.family]}
+	if o.Service != nil && o.Service.ClusterIPs[c.family].IsValid() {
+		s.service = o.Service
+	}
+	return s, old
 }
 
 // releaseIfGone drops a Service of which nothing is left to remember.
@@ -90,37 +101,33 @@ func (w *wanted) releaseIfGone(s *serviceState) {
 	}
 }
 
-func (c *Comparison) applyService(change service.Change) {
-	s := c.wanted.state(change.Service.Name)
-	before := &pastState{objects: s.objects, site: c.kernel.sharedSite, until: change.At, size: sizeOfService(s.service)}
-	if s.service = change.Service; change.Deleted || !s.service.ClusterIPs[c.family].IsValid() {
-		s.service = nil
+func (c *Comparison) apply(change service.Change, after *service.Objects) {
+	s, old := c.store(after)
+	before := &pastState{objects: old, site: c.kernel.sharedSite, until: change.At}
+	switch {
+	case change.Service != nil:
+		if old.service != nil || s.service != nil {
+			c.wanted.ServiceChanges++
+		}
+		before.size = sizeOfService(old.service)
+		c.derive(s, before, serviceChange)
+	case change.Slice.Family == c.family:
+		c.applySlice(change, s, before)
+	default:
+		c.ports.want(s, before)
 	}
-	if c.wanted.derived && (before.service != nil || s.service != nil) {
-		c.wanted.ServiceChanges++
-	}
-	c.derive(s, before, serviceChange)
+	c.wanted.releaseIfGone(s)
 }
 
-func (c *Comparison) applySlice(change service.Change) {
-	slice := change.Slice
-	s, old := c.wanted.state(slice.Service), &service.Slice{}
-	before := &pastState{objects: s.objects, site: c.kernel.sharedSite, until: change.At}
-	s.slices = make([]*service.Slice, 0, len(before.slices)+1) // the earlier state keeps its list
-	for _, other := range before.slices {
-		if other.Name == slice.Name {
-			old = other
-		} else {
-			s.slices = append(s.slices, other)
-		}
-	}
-	if !change.Deleted {
-		s.slices = append(s.slices, slice)
+func (c *Comparison) applySlice(change service.Change, s *serviceState, before *pastState) {
+	slice, old := change.Slice, &service.Slice{}
+	if i := slices.IndexFunc(before.slices, func(o *service.Slice) bool { return o.Name == slice.Name }); i >= 0 {
+		old = before.slices[i]
 	}
 	before.size = sizeOfSlice(old)
 	same := !change.Deleted && old.Name != "" &&
 		slices.Equal(old.Endpoints, slice.Endpoints) && slices.Equal(old.Ports, slice.Ports)
-	if c.wanted.derived && !same {
+	if !same {
 		c.wanted.EndpointChanges++
 	}
 	// A list may show a change long after it was made, and a repeated annotation belongs to an earlier one.
@@ -135,6 +142,10 @@ func (c *Comparison) deriveAll(p *pass, oldSite *service.Site) {
 	if p.view == Listed {
 		if !c.wanted.derived {
 			c.wanted.derived, c.wanted.Queued, oldSite = true, p.At, nil
+			c.wanted.seen = p.API.Cluster
+			for _, o := range p.API.AllObjects() {
+				c.store(o)
+			}
 		}
 		for _, s := range c.wanted.services {
 			var before *pastState
@@ -142,6 +153,7 @@ func (c *Comparison) deriveAll(p *pass, oldSite *service.Site) {
 				before = &pastState{objects: s.objects, site: oldSite, until: p.At}
 			}
 			c.derive(s, before, 0)
+			c.wanted.releaseIfGone(s)
 		}
 	}
 	c.frontends.touchAll()
@@ -151,10 +163,6 @@ func (c *Comparison) deriveAll(p *pass, oldSite *service.Site) {
 // before is the state that it leaves, or nil if there was none.
 func (c *Comparison) derive(s *serviceState, before *pastState, why cause) (changed bool) {
 	w := &c.wanted
-	defer w.releaseIfGone(s)
-	if !w.derived {
-		return false
-	}
 	if why != 0 {
 		s.changed = before.until
 	}

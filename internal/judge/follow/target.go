@@ -2,7 +2,6 @@ package follow
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 
 	"proxyhealth_exporter/internal/judge/compare"
@@ -16,9 +15,8 @@ import (
 
 // Node is a node that has just been judged.
 type Node struct {
-	Report *report.Report
-	Judge  *verdict.Judge
-	// API's changes add up to all of the cluster's objects.
+	Report  *report.Report
+	Judge   *verdict.Judge
 	API     snapshot.API
 	Ignored []service.Name
 }
@@ -146,7 +144,8 @@ func (n Node) subject(f inet.Family, route compare.Route) *Subject {
 	s.stack = n.Report.Host.Of(f)
 	s.tracer, s.site = c.Tracer()
 	s.question = c.Question(route.Frontend)
-	s.spec, s.slices = objectsOf(n.API.Changes, route.Service, f)
+	objects := n.API.ObjectsOf(route.Service)
+	s.spec, s.slices = objects.Service, objects.Slices[f]
 	for _, m := range family.Mismatches {
 		if m.Frontend == route.Frontend && !m.Agrees() && m.Reason != service.HealthCheckPort {
 			s.mismatches = append(s.mismatches, m)
@@ -175,23 +174,4 @@ func isBlind(g verdict.Ground) bool {
 		verdict.ReadFailed, verdict.ReadTooOld, verdict.ListFailed, verdict.NoSuchNode, verdict.ViewBehind,
 		verdict.Replaced, verdict.RulesNotSaved, verdict.RulesPartlySaved,
 	}, g)
-}
-
-// objectsOf returns a Service as the changes leave it, which may be nil, and its slices of one family.
-func objectsOf(changes []service.Change, name service.Name, f inet.Family) (*service.Service, []*service.Slice) {
-	var spec *service.Service
-	byName := map[string]*service.Slice{}
-	for _, c := range changes {
-		switch {
-		case c.Service != nil && c.Service.Name == name:
-			if spec = c.Service; c.Deleted {
-				spec = nil
-			}
-		case c.Slice != nil && c.Slice.Service == name && c.Slice.Family == f:
-			if byName[c.Slice.Name] = c.Slice; c.Deleted {
-				delete(byName, c.Slice.Name)
-			}
-		}
-	}
-	return spec, slices.Collect(maps.Values(byName))
 }

@@ -137,18 +137,3 @@ type Node struct {
 	Addresses []netip.Addr
 	PodCIDRs  []netip.Prefix
 }
-
-// Change is one step in the API's history. Exactly one of Service, Slice and
-// Node is set.
-type Change struct {
-	// At is when the change arrived.
-	At time.Time
-	// Listed is set when a list showed the change, so its true time is unknown.
-	Listed bool
-	// Deleted is set when the object, given in its last form, is gone or no longer calls for rules.
-	Deleted bool
-
-	Service *Service
-	Slice   *Slice
-	Node    *Node
-}

@@ -70,6 +70,9 @@ type apiReader struct {
 	// asOf is the last tick whose changes have been delivered.
 	asOf int
 	view snapshot.API
+	log  service.Log
+	// judged is the length of the log at the last verdict.
+	judged int
 }
 
 func (a *apiReader) step(c clock, tick int, api []states) (news bool) {
@@ -82,7 +85,7 @@ func (a *apiReader) step(c clock, tick int, api []states) (news bool) {
 	for a.view.BehindSince = (time.Time{}); a.asOf < tick-a.delay; a.asOf++ {
 		a.deliver(c.at(tick), api[a.asOf], api[a.asOf+1])
 	}
-	return len(a.view.Changes) > 0
+	return a.log.Len() > a.judged
 }
 
 func (a *apiReader) deliver(at time.Time, from, to states) {
@@ -92,7 +95,7 @@ func (a *apiReader) deliver(at time.Time, from, to states) {
 		}
 		for _, change := range changesOf(i, from[i], to[i]) {
 			change.At = at
-			a.view.Changes = append(a.view.Changes, change)
+			a.log.Apply(change)
 		}
 	}
 }
@@ -137,11 +140,12 @@ func newExporter(r *rand.Rand, staleAfter time.Duration, first states) *exporter
 	e := &exporter{
 		clock:   clock{staleAfter},
 		kernel:  kernelReader{gap: between(r, 1, limit/4), takes: r.IntN(limit / 10)},
-		api:     apiReader{delay: r.IntN(2), view: snapshot.API{Given: true, Synced: true, Node: &service.Node{}}},
+		api:     apiReader{delay: r.IntN(2), view: snapshot.API{Given: true, Synced: true}},
 		confirm: confirmer{slowest: between(r, 1, limit/3)},
 		judge:   NewJudge(Settings{StaleAfter: staleAfter, StaleAfterFixed: true}),
 	}
 	e.kernel.rules = snapshot.Rules{Source: source.Legacy, Backends: []dataplane.Backend{dataplane.BackendLegacy}}
+	e.api.log.Apply(service.Change{Node: &service.Node{}})
 	e.api.deliver(e.at(0), states{}, first)
 	return e
 }
@@ -177,11 +181,12 @@ func (e *exporter) step(r *rand.Rand, tick int, api, kernel []states) {
 		return
 	}
 	up := source.Status{Tried: true, AsOf: e.at(tick)}
+	e.api.view.Cluster = e.api.log.Cluster()
 	s := &snapshot.Snapshot{At: e.at(tick), API: e.api.view, HostStatus: up}
 	s.KubeProxy.Status, s.Rules[inet.IPv4] = up, []snapshot.Rules{e.kernel.rules}
 	s.Rules[inet.IPv6] = []snapshot.Rules{{}} // never read, so that only IPv4 costs anything
 	result := e.judge.Next(s, answers)
-	e.family, e.api.view.Changes = result.Families[inet.IPv4], nil
+	e.family, e.api.judged = result.Families[inet.IPv4], e.api.log.Len()
 	for _, request := range result.Requests {
 		e.confirm.ask(r, tick, request)
 	}

@@ -124,9 +124,7 @@ func isReady(f facts) bool {
 }
 
 func (fj *familyJudge) next(f facts) (Family, *Request) {
-	for _, change := range f.API.Changes {
-		fj.comparison.Apply(change)
-	}
+	fj.comparison.CatchUp(f.API.Cluster)
 	if !isReady(f) {
 		result := Unjudged()
 		if v, found := readProblem(f); found {

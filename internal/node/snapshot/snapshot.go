@@ -51,11 +51,8 @@ type API struct {
 	Given bool
 	// Synced is set once the first lists are in.
 	Synced bool
-	// Changes holds what happened since the previous snapshot, in order. From an
-	// empty start they add up to the cluster's objects, so a file gives one for each.
-	Changes []service.Change
-	// Node is this node's last known form, or nil.
-	Node *service.Node
+	// Cluster holds the objects. Beside an earlier snapshot's, it also gives every change in between.
+	service.Cluster
 	// BehindSince is zero while the view is current, and otherwise when it last was.
 	BehindSince time.Time
 	Status      source.Status

@@ -41,20 +41,22 @@ func (o *objects) pickNode(name string) (*service.Node, error) {
 	return o.nodes[name], nil
 }
 
-// changes returns one change for each object that calls for rules on a node, in a fixed order.
-func (o *objects) changes(nodeName string) []service.Change {
-	var changes []service.Change
-	for _, name := range slices.SortedFunc(maps.Keys(o.services), service.Name.Compare) {
-		if s := o.services[name]; s != nil {
-			changes = append(changes, service.Change{Service: s})
+// seenFrom returns the objects that call for rules on a node.
+func (o *objects) seenFrom(nodeName string) service.Cluster {
+	var log service.Log
+	log.Apply(service.Change{Node: o.nodes[nodeName]})
+	for _, s := range o.services {
+		if s != nil {
+			log.Apply(service.Change{Service: s})
 		}
 	}
+	// A Service's slices keep the order in which they came, which must not differ between runs.
 	for _, name := range slices.SortedFunc(maps.Keys(o.slices), service.Name.Compare) {
 		if s := cluster.Slice(o.slices[name], nodeName); s != nil {
-			changes = append(changes, service.Change{Slice: s})
+			log.Apply(service.Change{Slice: s})
 		}
 	}
-	return changes
+	return log.Cluster()
 }
 
 // notePartial looks for signs that kubectl was asked for only some objects, as it is without -A.

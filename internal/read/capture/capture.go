@@ -115,7 +115,7 @@ func loadDumps(ctx context.Context, files Files) (*Evidence, error) {
 		return nil, fmt.Errorf("%s: %w", strings.Join(names, " with "), err)
 	}
 	o.notePartial(s.Saved, rules.servesSystem)
-	s.NodeName, s.API = node.Name, snapshot.API{Given: true, Synced: true, Node: node, Changes: o.changes(node.Name)}
+	s.NodeName, s.API = node.Name, snapshot.API{Given: true, Synced: true, Cluster: o.seenFrom(node.Name)}
 	s.API.Status = outcome{}.status(s.At)
 	return s, nil
 }

@@ -135,8 +135,9 @@ func nested(depth int, inner string) string {
 func TestReadObjects(t *testing.T) {
 	asYAML, asJSON, items := kubectl()
 	want := must(objectsOf(asYAML))
-	if c := want.changes("node-1"); len(want.nodes) != 1 || len(c) != 2 ||
-		c[0].Service.ClusterIPs[1].String() != "fd00:10:96::b531" || len(c[1].Slice.Endpoints) != 4 {
+	services, endpointSlices := want.seenFrom("node-1").Lists()
+	if len(want.nodes) != 1 || len(services) != 1 || len(endpointSlices) != 1 ||
+		services[0].ClusterIPs[1].String() != "fd00:10:96::b531" || len(endpointSlices[0].Endpoints) != 4 {
 		t.Fatalf("got %+v", want)
 	}
 	joined := func(convert func([]byte) ([]byte, error), between string) (text string) {

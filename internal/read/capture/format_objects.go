@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 	"time"
 
@@ -27,14 +25,7 @@ const otherNode = "(another node)"
 
 // saveObjects returns objects.json: a List as kubectl prints it, with one object a line.
 func saveObjects(api snapshot.API, nodeName string) ([]byte, error) {
-	services, endpointSlices := map[service.Name]service.Change{}, map[service.Name]service.Change{}
-	for _, c := range api.Changes {
-		if c.Service != nil {
-			services[c.Service.Name] = c
-		} else if c.Slice != nil {
-			endpointSlices[service.Name{Namespace: c.Slice.Service.Namespace, Name: c.Slice.Name}] = c
-		}
-	}
+	services, endpointSlices := api.Lists()
 	var (
 		out       = bytes.NewBufferString(`{"apiVersion":"v1","kind":"List","items":[`)
 		separator = "\n"
@@ -52,15 +43,11 @@ func saveObjects(api snapshot.API, nodeName string) ([]byte, error) {
 	if api.Node != nil {
 		add(apiNode(api.Node))
 	}
-	for _, name := range slices.SortedFunc(maps.Keys(services), service.Name.Compare) {
-		if c := services[name]; !c.Deleted {
-			add(apiService(c.Service))
-		}
+	for _, s := range services {
+		add(apiService(s))
 	}
-	for _, name := range slices.SortedFunc(maps.Keys(endpointSlices), service.Name.Compare) {
-		if c := endpointSlices[name]; !c.Deleted {
-			add(apiSlice(c.Slice, nodeName))
-		}
+	for _, s := range endpointSlices {
+		add(apiSlice(s, nodeName))
 	}
 	out.WriteString("\n]}\n")
 	return out.Bytes(), failure

@@ -239,12 +239,12 @@ func (a *archive) snapshot() *snapshot.Snapshot {
 		s.API = snapshot.API{Given: true, Status: m.API.status(m.Time), BehindSince: m.API.BehindSince}
 	}
 	if m.API != nil && a.objects != nil {
-		s.API.Synced, s.API.Node, s.API.Changes = true, a.objects.nodes[m.Node], a.objects.changes(m.Node)
+		s.API.Synced, s.API.Cluster = true, a.objects.seenFrom(m.Node)
 		if !m.API.EndpointNodes {
-			assumeNodes(s.API.Changes)
+			assumeNodes(s.API.Cluster)
 		}
 	}
-	if n := justChanged(s.API.Changes, m.Time); n > 0 {
+	if n := justChanged(s.API.Cluster, m.Time); n > 0 {
 		s.Saved.Notes = append(s.Saved.Notes, fmt.Sprintf("%d of the EndpointSlices changed in the %v "+
 			"before the snapshot, so a mismatch in one may be a change in flight", n, inFlight))
 	}
@@ -252,10 +252,11 @@ func (a *archive) snapshot() *snapshot.Snapshot {
 }
 
 // assumeNodes takes every endpoint to be on some node, for a snapshot that kept only this node's name.
-func assumeNodes(changes []service.Change) {
-	for _, c := range changes {
-		for i := 0; c.Slice != nil && i < len(c.Slice.Endpoints); i++ {
-			c.Slice.Endpoints[i].HasNode = true
+func assumeNodes(objects service.Cluster) {
+	_, all := objects.Lists()
+	for _, slice := range all {
+		for i := range slice.Endpoints {
+			slice.Endpoints[i].HasNode = true
 		}
 	}
 }
@@ -288,9 +289,10 @@ func (a *archive) rules(readers []readerManifest) []snapshot.Rules {
 // inFlight is about how long kube-proxy may take to apply a change.
 const inFlight = 5 * time.Second
 
-func justChanged(changes []service.Change, at time.Time) (n int) {
-	for _, c := range changes {
-		if c.Slice != nil && c.Slice.Triggered.After(at.Add(-inFlight)) {
+func justChanged(objects service.Cluster, at time.Time) (n int) {
+	_, all := objects.Lists()
+	for _, slice := range all {
+		if slice.Triggered.After(at.Add(-inFlight)) {
 			n++
 		}
 	}

@@ -164,8 +164,8 @@ func TestPartialObjects(t *testing.T) {
 		if s.Saved.PartialObjects != (c.want != "") || !strings.Contains(strings.Join(s.Saved.Notes, "\n"), c.want) {
 			t.Errorf("%s: got %+v, want %q", name, s.Saved, c.want)
 		}
-		if name != "one Service" && len(s.API.Changes) != 4 {
-			t.Errorf("%s: got %d objects, want 4", name, len(s.API.Changes))
+		if name != "one Service" && len(listed(s)) != 4 {
+			t.Errorf("%s: got %d objects, want 4", name, len(listed(s)))
 		}
 	}
 }

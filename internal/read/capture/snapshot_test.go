@@ -94,7 +94,7 @@ func TestFilesSurviveASnapshot(t *testing.T) {
 	want, data := must(Load(t.Context(), files)), pack(t, files)
 	for _, data := range [][]byte{data, retar(untar(data)), pack(t, Files{Snapshot: save(t, string(data))})} {
 		got := must(Load(t.Context(), Files{Snapshot: save(t, string(data))}))
-		if diff := cmp.Diff(want.API.Changes, got.API.Changes, sameValues()) + cmp.Diff(want.API.Node, got.API.Node, sameValues()) +
+		if diff := cmp.Diff(listed(want), listed(got), sameValues()) + cmp.Diff(want.API.Node, got.API.Node, sameValues()) +
 			cmp.Diff(lines(t, want), lines(t, got)); diff != "" || got.NodeName != "node-a" || got.Saved.Given != want.Saved.Given {
 			t.Fatalf("got %+v\n%s", got.Saved, diff)
 		}
@@ -141,6 +141,18 @@ func fill(v reflect.Value) {
 	}
 }
 
+// listed returns a snapshot's Services, and then its slices.
+func listed(s *snapshot.Snapshot) (all []any) {
+	services, endpointSlices := s.API.Lists()
+	for _, o := range services {
+		all = append(all, o)
+	}
+	for _, o := range endpointSlices {
+		all = append(all, o)
+	}
+	return all
+}
+
 func TestEveryFieldIsSaved(t *testing.T) {
 	var all struct {
 		Service *service.Service
@@ -153,22 +165,27 @@ func TestEveryFieldIsSaved(t *testing.T) {
 	all.Slice.Ports[0].NodePort = 0 // only a Service has one
 	gone := *all.Service
 	gone.Name.Name = "gone"
+	var log service.Log
+	for _, change := range []service.Change{
+		{Node: all.Node}, {Service: &gone}, {Service: all.Service}, {Slice: all.Slice}, {Service: &gone, Deleted: true},
+	} {
+		log.Apply(change)
+	}
 	status := outcome{}.status(time.Now())
 	e := Evidence{Snapshot: &snapshot.Snapshot{
-		NodeName: "a",
-		API: snapshot.API{Given: true, Synced: true, Status: status, Node: all.Node, Changes: []service.Change{
-			{Service: &gone}, {Service: all.Service}, {Slice: all.Slice}, {Service: &gone, Deleted: true},
-		}},
+		NodeName:  "a",
+		API:       snapshot.API{Given: true, Synced: true, Status: status, Cluster: log.Cluster()},
 		KubeProxy: kubeproxy.Reading{Status: status, Proxy: all.Proxy, Families: inet.PerFamily[*kubeproxy.Signals]{nil, all.Signals}},
 	}}
 	var data bytes.Buffer
 	must(0, e.Write(&data))
 	s := must(readSnapshot(&data))
-	if len(s.API.Changes) != 2 {
-		t.Fatalf("got %+v", s.API.Changes)
+	services, endpointSlices := s.API.Lists()
+	if len(services) != 1 || len(endpointSlices) != 1 {
+		t.Fatalf("got %+v", listed(s))
 	}
 	got := all
-	got.Service, got.Slice, got.Node = s.API.Changes[0].Service, s.API.Changes[1].Slice, s.API.Node
+	got.Service, got.Slice, got.Node = services[0], endpointSlices[0], s.API.Node
 	got.Proxy, got.Signals = s.KubeProxy.Proxy, s.KubeProxy.Families[inet.IPv6]
 	if diff := cmp.Diff(all, got, sameValues()); diff != "" {
 		t.Errorf("a snapshot loses (-):\n%s", diff)

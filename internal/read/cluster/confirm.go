@@ -15,7 +15,7 @@ import (
 
 // Confirm checks that the view of one Service is not behind the API server's,
 // so that the kernel is not blamed for the exporter's own lag. On success,
-// everything that the server knew at the call has been queued for Drain. On
+// everything that the server knew at the call is in what Latest returns. On
 // failure the watches are restarted on a new connection, unless the server has
 // asked for a pause.
 //

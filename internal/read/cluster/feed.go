@@ -123,7 +123,7 @@ func (f *feed) Replace(objects []any, version string) error {
 		l.items[i] = o.(item)
 	}
 	f.w.update(func() {
-		f.w.queue = f.store.replace(f.w.queue, l)
+		f.store.replace(&f.w.history, l)
 		f.advance(l.version)
 		f.listTook, f.foundBehind, f.mayHaveLost = time.Since(f.listBegan), 0, false
 		// Later lists wait for their watch to last, or a server that ends every watch at once would look current
@@ -148,7 +148,7 @@ func (f *feed) Update(o any) error {
 	it := o.(item)
 	f.w.update(func() {
 		f.noteLateness(it)
-		f.w.queue = f.store.put(f.w.queue, it, service.Change{At: time.Now()})
+		f.store.put(&f.w.history, it, service.Change{At: time.Now()})
 		f.advance(it.version)
 		if it.key == apiService() {
 			f.w.followServers()

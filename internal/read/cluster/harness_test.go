@@ -51,6 +51,8 @@ type rig struct {
 	slowness time.Duration // what each read from a watch takes
 
 	notified chan struct{}
+	// drained is what the last call of Drain saw.
+	drained service.Cluster
 }
 
 type request struct {
@@ -180,7 +182,18 @@ func (r *rig) must(err error) {
 	}
 }
 
+// Drain returns every change since the last call, and the view that they lead to.
+func (r *rig) Drain() (changes []service.Change, _ View) {
+	now, v := r.Latest()
+	for change := range now.ChangesSince(r.drained) {
+		changes = append(changes, change)
+	}
+	r.drained = now
+	return changes, v
+}
+
 func (r *rig) run() {
+	r.drained, _ = r.Latest()
 	ctx, cancel := context.WithCancel(context.Background())
 	var wg sync.WaitGroup
 	wg.Go(func() { r.Run(ctx) })

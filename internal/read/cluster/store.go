@@ -59,8 +59,8 @@ func (it item) GetObjectMeta() metav1.Object {
 	return &metav1.ObjectMeta{Namespace: it.key.Namespace, Name: it.key.Name, ResourceVersion: string(it.version)}
 }
 
-// store holds the objects of one kind that call for rules. Its methods append
-// the changes that they cause to a queue.
+// store holds the objects of one kind that call for rules. Its methods add
+// the changes that they cause to a log.
 type store struct {
 	entries map[service.Name]entry
 	// departed, while a confirmation is under way, holds the version at which
@@ -70,10 +70,10 @@ type store struct {
 
 // put records an object's new state; a zero value removes it. stamp gives the
 // changes their At and Listed.
-func (s *store) put(queue []service.Change, it item, stamp service.Change) []service.Change {
+func (s *store) put(log *service.Log, it item, stamp service.Change) {
 	emit := func(v value, deleted bool) {
 		stamp.Service, stamp.Slice, stamp.Node, stamp.Deleted = v.service, v.slice, v.node, deleted
-		queue = append(queue, stamp)
+		log.Apply(stamp)
 	}
 	old, known := s.entries[it.key]
 	if known && (it.isZero() || moved(old.value, it.value)) {
@@ -85,14 +85,13 @@ func (s *store) put(queue []service.Change, it item, stamp service.Change) []ser
 	}
 	switch {
 	case it.isZero():
-		return queue
+		return
 	case reflect.DeepEqual(old.value, it.value):
-		it.value = old.value // the consumer holds this copy
+		it.value = old.value // the log holds this copy
 	default:
 		emit(it.value, false)
 	}
 	s.entries[it.key] = it.entry
-	return queue
 }
 
 // moved reports whether a slice now feeds another Service or, having been
@@ -102,18 +101,17 @@ func moved(old, next value) bool {
 }
 
 // replace makes the store equal to a list.
-func (s *store) replace(queue []service.Change, l listing) []service.Change {
+func (s *store) replace(log *service.Log, l listing) {
 	stamp := service.Change{At: time.Now(), Listed: true}
 	listed := l.versions()
 	for key := range s.entries {
 		if _, ok := listed[key]; !ok {
-			queue = s.put(queue, item{key, entry{version: l.version}}, stamp)
+			s.put(log, item{key, entry{version: l.version}}, stamp)
 		}
 	}
 	for _, it := range l.items {
-		queue = s.put(queue, it, stamp)
+		s.put(log, it, stamp)
 	}
-	return queue
 }
 
 // listing is the answer to a list.

@@ -33,11 +33,11 @@ type Options struct {
 	// StaleAfter sets the pace of pings, retries and confirmations.
 	StaleAfter time.Duration
 	Logger     *slog.Logger
-	// Notify is called when Drain has something new. It must not block.
-	Notify func()
+	// Notify is called when Latest has something new, and NodeChanged first if that is the Node. Neither may block.
+	Notify, NodeChanged func()
 }
 
-// View says how far the changes drained so far can be trusted.
+// View says how far the objects can be trusted.
 type View struct {
 	// Synced is set once all three first lists are in.
 	Synced bool
@@ -88,7 +88,7 @@ type Watcher struct {
 	confirmRate *rate.Limiter
 
 	mu      sync.Mutex // guards what follows, and each feed's state
-	queue   []service.Change
+	history service.Log
 	errors  uint64
 	blocked bool          // watches have delivered nothing, and no list has been asked for since
 	logged  string        // the kind of failure last logged, until the view is current again
@@ -104,6 +104,9 @@ func New(cfg *rest.Config, o Options) (*Watcher, error) {
 	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
 	if o.Notify == nil {
 		o.Notify = func() {}
+	}
+	if o.NodeChanged == nil {
+		o.NodeChanged = func() {}
 	}
 	t := newTiming(cmp.Or(o.StaleAfter, time.Minute))
 	c, err := newClient(cfg, t)
@@ -148,18 +151,15 @@ func (w *Watcher) followServers() {
 	}
 }
 
-// Drain returns every change since the last call, in order, and the view that
-// they lead to. The objects in them are shared and must not be changed.
-func (w *Watcher) Drain() ([]service.Change, View) {
+// Latest returns the objects as they are now, and how far they can be trusted.
+func (w *Watcher) Latest() (service.Cluster, View) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	changes := w.queue
-	w.queue = nil
 	v := w.view()
 	if v.Synced {
 		v.Status.AsOf = cmp.Or(v.BehindSince, time.Now())
 	}
-	return changes, v
+	return w.history.Cluster(), v
 }
 
 func (w *Watcher) view() View {
@@ -188,10 +188,11 @@ func earliest(a, b time.Time) time.Time {
 // update runs fn under the lock, then tells those who wait for its effects.
 func (w *Watcher) update(fn func()) {
 	w.mu.Lock()
-	queued, before := len(w.queue), w.view()
+	changes, node, before := w.history.Len(), w.history.Node(), w.view()
 	fn()
 	after := w.view()
-	news := len(w.queue) != queued || after != before
+	news := w.history.Len() != changes || after != before
+	nodeChanged := w.history.Node() != node
 	recovered := w.logged != "" && after.BehindSince.IsZero() && after.Status.Err == nil
 	if recovered {
 		w.logged = ""
@@ -204,6 +205,9 @@ func (w *Watcher) update(fn func()) {
 
 	if recovered {
 		w.opts.Logger.Info("The API view is current again")
+	}
+	if nodeChanged {
+		w.opts.NodeChanged()
 	}
 	if news {
 		w.opts.Notify()

@@ -50,7 +50,6 @@ type Node struct {
 	flows   *conntrack.Poller
 	ledger  ledger
 
-	object      source.Latest[*service.Node]
 	healthPorts *poll.Loop[kubeproxy.HealthAnswers]
 	healthAddrs source.Latest[kubeproxy.HealthPorts]
 	newHealth   source.Bell
@@ -71,7 +70,7 @@ func New(c *config.Config, logger *slog.Logger, flows func() conntrack.Judge) (*
 	n.legacy = legacy.New(n.beat, c.LockDir, n.wake.Ring)
 	n.ipvs = ipvs.New(n.beat, n.wake.Ring)
 	n.legacy.MaxRest, n.ipvs.MaxRest = maxRest, maxRest
-	n.host = host.New(n.beat, maxRest, n.object.Load, n.wake.Ring)
+	n.host = host.New(n.beat, maxRest, n.object, n.wake.Ring)
 	n.proxy = kubeproxy.New(c.KubeProxyURL, askEvery, logger, n.wake.Ring)
 	n.healthPorts = kubeproxy.NewHealthPorts(n.healthAddrs.Load, askEvery, n.newHealth, n.wake.Ring)
 	n.runs = append(n.runs, n.mirror.Run, n.legacy.Run, n.ipvs.Run, n.host.Run, n.proxy.Run, n.healthPorts.Run)
@@ -84,7 +83,10 @@ func New(c *config.Config, logger *slog.Logger, flows func() conntrack.Judge) (*
 	if err != nil || api == nil {
 		return n, err
 	}
-	options := cluster.Options{NodeName: c.NodeName, StaleAfter: c.StaleAfter, Logger: logger, Notify: n.wake.Ring}
+	options := cluster.Options{
+		NodeName: c.NodeName, StaleAfter: c.StaleAfter, Logger: logger,
+		Notify: n.wake.Ring, NodeChanged: n.host.NodeChanged,
+	}
 	if c.Serves() {
 		options.StartupJitter = c.StartupJitter
 	}
@@ -93,6 +95,15 @@ func New(c *config.Config, logger *slog.Logger, flows func() conntrack.Judge) (*
 	}
 	n.runs = append(n.runs, n.watcher.Run)
 	return n, nil
+}
+
+// object returns the Node, or nil while that is unknown.
+func (n *Node) object() *service.Node {
+	if n.watcher == nil {
+		return nil
+	}
+	objects, _ := n.watcher.Latest()
+	return objects.Node
 }
 
 // HasAPI reports whether there is an API to read.
@@ -117,7 +128,7 @@ func (n *Node) Wake() source.Bell { return n.wake }
 // Beat is how often, when nothing changes, the readers show that they are current.
 func (n *Node) Beat() time.Duration { return n.beat }
 
-// Snapshot joins what the readers have now. Each of the API's changes is in only one snapshot, so it is for one goroutine.
+// Snapshot joins what the readers have now. It changes nothing, so any goroutine may call it.
 func (n *Node) Snapshot() *snapshot.Snapshot {
 	s := &snapshot.Snapshot{NodeName: n.name, KubeProxy: n.proxy.Reading(), HealthAnswers: n.healthPorts.Latest().Value}
 	reading := n.host.Latest()
@@ -125,16 +136,9 @@ func (n *Node) Snapshot() *snapshot.Snapshot {
 	// The rules come before the API, so that a change that kube-proxy has written is seldom unheard of.
 	s.Rules = n.rules()
 	if n.watcher != nil {
-		changes, view := n.watcher.Drain()
-		for _, c := range changes {
-			if c.Node != nil { // a deleted Node's last form still holds: kube-proxy carries on with it too
-				n.object.Store(c.Node)
-				n.host.NodeChanged()
-			}
-		}
+		objects, view := n.watcher.Latest()
 		s.API = snapshot.API{
-			Given: true, Synced: view.Synced, Changes: changes, Node: n.object.Load(),
-			BehindSince: view.BehindSince, Status: view.Status,
+			Given: true, Synced: view.Synced, Cluster: objects, BehindSince: view.BehindSince, Status: view.Status,
 		}
 	}
 	s.At = time.Now()
