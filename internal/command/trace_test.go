@@ -240,7 +240,7 @@ func TestCheckTakesAnAddressAndSaysWhy(t *testing.T) {
 
 // The snapshot is of a real node in IPVS mode, from which one of web's IPv6 servers was deleted.
 func TestTraceOfIPVS(t *testing.T) {
-	const in = "--snapshot ../testdata/snapshots/v1-ipvs.tar.gz --to default/web --from "
+	const in = "--snapshot ../lab/testdata/snapshots/v1-ipvs.tar.gz --to default/web --from "
 	expectTrace(t, in+"fd00:10:244::2", Mismatch, "From a pod", "WRONG [missing_endpoint]",
 		"--match-set KUBE-6-CLUSTER-IP dst,dst -j ACCEPT", "in ipvsadm --save -n:", "-A -t [fd00:10:96::", "]:80"+goesWrong,
 		"50% of connections", "keeping the client's address", "-r [fd00:10:244:1::2]:8080 -m")
