@@ -136,20 +136,3 @@ func (w *Want) Equal(v *Want) bool {
 		slices.Equal(w.Unproven, v.Unproven) && slices.Equal(w.NoPods, v.NoPods) &&
 		sameFirewall && slices.EqualFunc(w.Inside, v.Inside, same) && slices.EqualFunc(w.Outside, v.Outside, same)
 }
-
-// Slim returns a copy that still recognises the rules it calls for, but holds
-// no list of endpoints that it can do without.
-func (w *Want) Slim() *Want {
-	slim := func(p Policy) Policy {
-		p = slices.Clone(p)
-		for i := range p {
-			if p[i].AtMost == nil {
-				p[i].Endpoints = nil
-			}
-		}
-		return p
-	}
-	v := *w
-	v.Inside, v.Outside = slim(w.Inside), slim(w.Outside)
-	return &v
-}

@@ -20,7 +20,6 @@ const (
 	NFTables  Name = "nftables"
 	Legacy    Name = "iptables-legacy"
 	IPVS      Name = "ipvs"
-	IPSet     Name = "ipset"
 	Host      Name = "host"
 	API       Name = "api"
 	KubeProxy Name = "kube-proxy"
