@@ -45,20 +45,15 @@ type Blockage struct {
 // updateBlocks takes in a frontend's blocks. steady is set when the API has not changed the frontend.
 func (c *Comparison) updateBlocks(fr *frontend, steady bool, p *pass) {
 	old := fr.blocks
-	fr.blocks = nil
-	blocks, stopped := c.sortBlocks(fr)
 	if c.canBeBlocked(fr, p) {
-		for _, b := range blocks {
-			// A rule's position shifts as others come and go, so the age follows the cause.
-			timed := timedBlock{Block: b, since: p.At}
-			if i := slices.IndexFunc(old, func(o timedBlock) bool { return o.Cause == b.Cause && o.Origin == b.Origin }); i >= 0 {
-				timed.since, timed.changedBy = old[i].since, old[i].changedBy
-			}
-			fr.blocks = append(fr.blocks, timed)
-		}
+		blocks, stopped := c.sortBlocks(fr)
+		fr.blocks = withAges(blocks, old, p.At)
+		c.updateUnreachable(fr, stopped, p)
+	} else {
+		fr.blocks = nil
+		delete(c.frontends.unreachable, fr)
 	}
 	setMember(c.frontends.blocked, fr, len(fr.blocks) > 0)
-	c.updateUnreachable(fr, stopped, p)
 
 	// A frontend that is wrong has no connection to block, so that is no change to the firewall.
 	if !steady || p.restarted || !c.kernel.moved || fr.wrong() || fr.counted.wrong {
@@ -71,6 +66,19 @@ func (c *Comparison) updateBlocks(fr *frontend, steady bool, p *pass) {
 		p.edits.unblocked = append(p.edits.unblocked, fr)
 		p.edits.ended(was.since, was.Rule)
 	}
+}
+
+// withAges dates blocks. A rule's position shifts as others come and go, so the age follows the cause.
+func withAges(blocks []service.Block, old []timedBlock, now time.Time) (all []timedBlock) {
+	for _, b := range blocks {
+		timed := timedBlock{Block: b, since: now}
+		i := slices.IndexFunc(old, func(o timedBlock) bool { return o.Cause == b.Cause && o.Origin == b.Origin })
+		if i >= 0 {
+			timed.since, timed.changedBy = old[i].since, old[i].changedBy
+		}
+		all = append(all, timed)
+	}
+	return all
 }
 
 // canBeBlocked leaves out a frontend that no client is meant to use. It also leaves out one that

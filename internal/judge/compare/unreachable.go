@@ -43,8 +43,8 @@ func (c *Comparison) updateUnreachable(fr *frontend, stopped []service.Unreachab
 	old := c.frontends.unreachable[fr]
 	delete(c.frontends.unreachable, fr)
 	hasNoRoute := func(b timedBlock) bool { return b.Cause == service.CauseNoRoute && !b.ToFrontend }
-	if !c.canBeBlocked(fr, p) || fr.wrong() || slices.ContainsFunc(fr.blocks, hasNoRoute) {
-		return // it is reported as something worse, or not judged
+	if fr.wrong() || slices.ContainsFunc(fr.blocks, hasNoRoute) {
+		return // it is reported as something worse
 	}
 	now := unreachable{endpoints: stopped, since: old.since}
 	fr.actual.Any(func(o *service.Outcome) bool {
