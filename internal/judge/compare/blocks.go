@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/judge/service"
-	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // timedBlock is one frontend's block, and how long it has lasted.
@@ -42,21 +41,37 @@ type Blockage struct {
 	YoungBlocks bool
 }
 
-// updateBlocks takes in a frontend's blocks. steady is set when the API has not changed the frontend.
-func (c *Comparison) updateBlocks(fr *frontend, steady bool, p *pass) {
+// blocks follows the frontends whose traffic, or some of it, the node stops although kube-proxy's rules are right.
+type blocks struct {
+	blocked map[*frontend]bool
+	// unreachable holds those that have, or may come to have, endpoints that can't be reached.
+	unreachable map[*frontend]unreachable
+}
+
+func newBlocks() blocks {
+	return blocks{blocked: map[*frontend]bool{}, unreachable: map[*frontend]unreachable{}}
+}
+
+func (bs *blocks) forget(fr *frontend) {
+	delete(bs.blocked, fr)
+	delete(bs.unreachable, fr)
+}
+
+// update takes in a frontend's blocks. steady is set when the API has not changed the frontend.
+func (bs *blocks) update(fr *frontend, steady bool, p *pass) {
 	old := fr.blocks
-	if c.canBeBlocked(fr, p) {
-		blocks, stopped := c.sortBlocks(fr)
+	if canBeBlocked(fr, p) {
+		blocks, stopped := sortBlocks(fr, p.site)
 		fr.blocks = withAges(blocks, old, p.At)
-		c.updateUnreachable(fr, stopped, p)
+		bs.updateUnreachable(fr, stopped, p)
 	} else {
 		fr.blocks = nil
-		delete(c.frontends.unreachable, fr)
+		delete(bs.unreachable, fr)
 	}
-	setMember(c.frontends.blocked, fr, len(fr.blocks) > 0)
+	setMember(bs.blocked, fr, len(fr.blocks) > 0)
 
 	// A frontend that is wrong has no connection to block, so that is no change to the firewall.
-	if !steady || p.restarted || !c.kernel.moved || fr.wrong() || fr.counted.wrong {
+	if !steady || p.restarted || !p.rulesMoved || fr.wrong() || fr.counted.wrong {
 		return
 	}
 	switch was, is := firewalled(old), firewalled(fr.blocks); {
@@ -83,9 +98,9 @@ func withAges(blocks []service.Block, old []timedBlock, now time.Time) (all []ti
 
 // canBeBlocked leaves out a frontend that no client is meant to use. It also leaves out one that
 // has lost its masquerading, since the firewall's accept depends on the same mark.
-func (c *Comparison) canBeBlocked(fr *frontend, p *pass) bool {
+func canBeBlocked(fr *frontend, p *pass) bool {
 	used := p.view == NoAPI || slices.ContainsFunc(fr.wants, func(w *service.Want) bool { return !w.Unreachable })
-	return used && !c.exempt(fr) && (!fr.wrong() || fr.mismatch.Reason != service.Masquerade)
+	return used && !p.exempt(fr) && (!fr.wrong() || fr.mismatch.Reason != service.Masquerade)
 }
 
 func firewalled(blocks []timedBlock) *timedBlock {
@@ -95,28 +110,14 @@ func firewalled(blocks []timedBlock) *timedBlock {
 	return nil
 }
 
-// recordBlocking adds to the history the edit that made the firewall stop some frontends.
-func (c *Comparison) recordBlocking(commits []ruleset.Commit, p *pass) {
-	blocked := p.edits.blocked
-	change := c.changeOf(Broke, len(blocked), []ruleset.RuleRef{firewalled(blocked[0].blocks).Rule}, commits, p)
-	c.drift.record(change)
-	for _, fr := range blocked {
-		for i := range fr.blocks {
-			if fr.blocks[i].Cause == service.CauseFirewall {
-				fr.blocks[i].changedBy = &change.Edit
-			}
-		}
-	}
-}
-
-// listBlocks joins the frontends that one rule or setting stops.
-func (c *Comparison) listBlocks(p *pass, asOf time.Time) (all Blockage) {
-	if len(c.frontends.blocked) == 0 {
+// list joins the frontends that one rule or setting stops.
+func (bs *blocks) list(p *pass, asOf time.Time) (all Blockage) {
+	if len(bs.blocked) == 0 {
 		return all
 	}
 	all.BlockedFrontends = map[service.Cause]int{}
 	joined := map[service.Block]*Block{}
-	for fr := range c.frontends.blocked {
+	for fr := range bs.blocked {
 		var causes []service.Cause
 		for _, b := range fr.blocks {
 			if p.Saved == nil && asOf.Sub(b.since) <= p.StaleAfter {

@@ -6,11 +6,14 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 )
 
 const (
+	// maxChanges bounds the history of each family.
+	maxChanges = 25
 	// maxChains is how many chains a change names.
 	maxChains = 3
 	// A sync ends up to syncTail after its commit, which the exporter sees up to commitDelay late.
@@ -53,6 +56,30 @@ type Change struct {
 	Lasted time.Duration
 	// InSync is set for a repair that kube-proxy says it ended a sync just after.
 	InSync bool
+}
+
+// changeLog is the history of the edits that broke or repaired frontends, with who made each.
+type changeLog struct {
+	kernel *kernel
+	// drift holds a break back until it is known that no API change explains it.
+	drift *drift
+
+	// changes is oldest first. It is replaced, never changed.
+	changes []Change
+	// lastCommit is the newest that an earlier pass has seen.
+	lastCommit uint64
+	// lastWriter is the process that last wrote to this family's tables.
+	lastWriter uint32
+}
+
+func (l *changeLog) record(changes ...Change) {
+	for _, c := range changes {
+		if n := len(l.changes); n > 0 {
+			c.Number = l.changes[n-1].Number
+		}
+		c.Number++
+		l.changes = append(slices.Clone(l.changes[max(len(l.changes)+1-maxChanges, 0):]), c)
+	}
 }
 
 // edits is what one pass found the writes since the last one to have done.
@@ -98,12 +125,13 @@ func (e *edits) ended(since time.Time, rule ruleset.RuleRef) {
 }
 
 // recordEdits names the commits behind what this pass found, and adds them to the history.
-func (c *Comparison) recordEdits(p *pass) {
-	e, d := &p.edits, &c.drift
-	commits := c.newCommits(p)
-	defer d.noteSync(p.KubeProxy.Families[c.family])
+// served counts the frontends that the kernel serves now.
+func (l *changeLog) recordEdits(p *pass, served int) {
+	e, d := &p.edits, l.drift
+	commits := l.newCommits(p)
+	defer l.noteSync(p.KubeProxy.Families[l.kernel.family])
 	if len(e.repaired) > 0 || e.structureRepaired {
-		change := c.changeOf(Repaired, max(len(e.repaired), c.totals.served-p.last.served), e.rules, commits, p)
+		change := l.changeOf(Repaired, max(len(e.repaired), served-p.last.served), e.rules, commits, p)
 		// The repair of an event that is still in doubt shares its fate.
 		i := slices.IndexFunc(d.events, func(event *driftEvent) bool {
 			return event.confirmed || slices.ContainsFunc(e.repaired, func(fr *frontend) bool { return event.frontends[fr] })
@@ -112,11 +140,11 @@ func (c *Comparison) recordEdits(p *pass) {
 			last := d.events[len(d.events)-1]
 			last.changes = appendChange(last.changes, change)
 		} else {
-			d.record(change)
+			l.record(change)
 		}
 	}
 	if len(e.broke) > 0 || e.structureBroken {
-		change := c.changeOf(Broke, max(len(e.broke), p.last.served-c.totals.served), c.blame(e.broke), commits, p)
+		change := l.changeOf(Broke, max(len(e.broke), p.last.served-served), l.blame(e.broke), commits, p)
 		event := d.current(p.At)
 		event.confirmed = event.confirmed || e.structureBroken || p.view == NoAPI
 		event.changes = appendChange(event.changes, change)
@@ -125,32 +153,47 @@ func (c *Comparison) recordEdits(p *pass) {
 		}
 	}
 	if n := len(e.unblocked) + e.mended; n > 0 {
-		d.record(c.changeOf(Repaired, n, e.rules, commits, p))
+		l.record(l.changeOf(Repaired, n, e.rules, commits, p))
 	}
 	if len(e.caused) > 0 {
-		change := c.changeOf(Broke, len(e.caused), nil, commits, p)
-		d.record(change)
+		change := l.changeOf(Broke, len(e.caused), nil, commits, p)
+		l.record(change)
 		for _, m := range e.caused {
 			m.ChangedBy = &change.Edit // this pass made the mismatch
 		}
 	}
 	if len(e.blocked) > 0 {
-		c.recordBlocking(commits, p)
+		l.recordBlocking(commits, p)
+	}
+}
+
+// recordBlocking adds to the history the edit that made the firewall stop some frontends.
+func (l *changeLog) recordBlocking(commits []ruleset.Commit, p *pass) {
+	blocked := p.edits.blocked
+	change := l.changeOf(Broke, len(blocked), []ruleset.RuleRef{firewalled(blocked[0].blocks).Rule}, commits, p)
+	l.record(change)
+	for _, fr := range blocked {
+		for i := range fr.blocks {
+			if fr.blocks[i].Cause == service.CauseFirewall {
+				fr.blocks[i].changedBy = &change.Edit
+			}
+		}
 	}
 }
 
 // noteSync marks the last repair as kube-proxy's, if a sync of this family ended just after it and wrote nothing else.
 // The kernel can't tell: it names the child process, such as nft, that kube-proxy writes through.
-func (d *drift) noteSync(signals *kubeproxy.Signals) {
-	n := len(d.changes)
+func (l *changeLog) noteSync(signals *kubeproxy.Signals) {
+	n := len(l.changes)
 	if signals == nil || n == 0 {
 		return
 	}
-	last := d.changes[n-1]
+	last := l.changes[n-1]
 	after := signals.LastSynced.Sub(last.Time)
-	if last.Effect == Repaired && !last.InSync && last.PID != 0 && last.PID == d.lastWriter && -commitDelay < after && after < syncTail {
-		d.changes = slices.Clone(d.changes)
-		d.changes[n-1].InSync = true
+	wroteLast := last.PID != 0 && last.PID == l.lastWriter
+	if last.Effect == Repaired && !last.InSync && wroteLast && -commitDelay < after && after < syncTail {
+		l.changes = slices.Clone(l.changes)
+		l.changes[n-1].InSync = true
 	}
 }
 
@@ -164,28 +207,28 @@ func appendChange(changes []Change, c Change) []Change {
 }
 
 // blame returns the rules at which a few wrong frontends' traffic goes astray.
-func (c *Comparison) blame(wrong []*frontend) (rules []ruleset.RuleRef) {
+func (l *changeLog) blame(wrong []*frontend) (rules []ruleset.RuleRef) {
 	for _, fr := range wrong[:min(len(wrong), maxChains)] {
 		if m := fr.mismatch; m.ForeignRule.Chain != "" {
 			rules = append(rules, m.ForeignRule)
 		} else {
-			rules = append(rules, c.kernel.inUse().tracer.LastRules(fr.Frontend, m.Origin)...)
+			rules = append(rules, l.kernel.inUse().tracer.LastRules(fr.Frontend, m.Origin)...)
 		}
 	}
 	return rules
 }
 
 // newCommits returns those since the last pass that wrote to this family's tables.
-func (c *Comparison) newCommits(p *pass) (commits []ruleset.Commit) {
-	for _, reader := range p.Rules[c.family] {
+func (l *changeLog) newCommits(p *pass) (commits []ruleset.Commit) {
+	for _, reader := range p.Rules[l.kernel.family] {
 		for _, commit := range reader.Commits {
-			if commit.Number <= c.drift.lastCommit {
+			if commit.Number <= l.lastCommit {
 				continue
 			}
-			c.drift.lastCommit = commit.Number
-			otherFamily := func(w ruleset.Write) bool { return !w.Table.Serves(c.family) }
+			l.lastCommit = commit.Number
+			otherFamily := func(w ruleset.Write) bool { return !w.Table.Serves(l.kernel.family) }
 			if commit.Writes = slices.DeleteFunc(slices.Clone(commit.Writes), otherFamily); len(commit.Writes) > 0 {
-				commits, c.drift.lastWriter = append(commits, commit), commit.PID
+				commits, l.lastWriter = append(commits, commit), commit.PID
 			}
 		}
 	}
@@ -193,14 +236,14 @@ func (c *Comparison) newCommits(p *pass) (commits []ruleset.Commit) {
 }
 
 // changeOf describes a change. rules are those that it is thought to concern.
-func (c *Comparison) changeOf(effect Effect, n int, rules []ruleset.RuleRef, commits []ruleset.Commit, p *pass) Change {
-	change := Change{Edit: Edit{Time: p.At}, Backend: c.kernel.primary, Effect: effect, Frontends: n}
+func (l *changeLog) changeOf(effect Effect, n int, rules []ruleset.RuleRef, commits []ruleset.Commit, p *pass) Change {
+	change := Change{Edit: Edit{Time: p.At}, Backend: l.kernel.primary, Effect: effect, Frontends: n}
 	concerns := func(w ruleset.Write) bool {
 		return slices.ContainsFunc(rules, func(r ruleset.RuleRef) bool { return r.Table == w.Table && r.Chain == w.Name })
 	}
-	if writes, commit, ok := c.oneWriter(commits, concerns, effect, p); ok {
+	if writes, commit, ok := l.oneWriter(commits, concerns, effect, p); ok {
 		change.Edit, change.How = Edit{Time: commit.Time, Process: commit.Process, PID: commit.PID}, writes[0].Kind
-		change.Backend = dataplane.ToolAmong(slices.Concat(c.kernel.tables, p.last.tables), writes[0].Table)
+		change.Backend = dataplane.ToolAmong(slices.Concat(l.kernel.tables, p.last.tables), writes[0].Table)
 		for _, w := range writes {
 			if change.addChain(w.Name); w.Kind != change.How && slices.Contains(change.Chains, w.Name) {
 				change.How = ruleset.Changed
@@ -208,7 +251,7 @@ func (c *Comparison) changeOf(effect Effect, n int, rules []ruleset.RuleRef, com
 		}
 	} else {
 		for _, r := range rules {
-			if !ruleset.SameRules(rulesOf(p.last.tables, r), rulesOf(c.kernel.tables, r)) {
+			if !ruleset.SameRules(rulesOf(p.last.tables, r), rulesOf(l.kernel.tables, r)) {
 				change.addChain(r.Chain)
 			}
 		}
@@ -239,11 +282,11 @@ func (c *Change) addChain(name string) {
 
 // oneWriter finds the one process that can have made a change, and its writes, the most telling first.
 // Where several wrote since the last pass, it narrows them down by what they wrote, and may fail.
-func (c *Comparison) oneWriter(commits []ruleset.Commit, concerns func(ruleset.Write) bool, effect Effect, p *pass) (
+func (l *changeLog) oneWriter(commits []ruleset.Commit, concerns func(ruleset.Write) bool, effect Effect, p *pass) (
 	writes []ruleset.Write, last ruleset.Commit, ok bool,
 ) {
 	// A change in a backend that names no writer could be the cause instead.
-	for _, reader := range p.Rules[c.family] {
+	for _, reader := range p.Rules[l.kernel.family] {
 		if len(reader.Commits) == 0 && len(reader.Tables) > 0 && !reader.Changed.Before(p.last.at) {
 			return nil, last, false
 		}

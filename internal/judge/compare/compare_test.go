@@ -193,7 +193,8 @@ func TestNothingIsKeptOfADeletedService(t *testing.T) {
 	s.rules.Tables = nil
 	s.compare().now = s.now.Add(2 * time.Hour)
 	s.compare()
-	kept := len(s.frontends.all) + len(s.wanted.services) + s.wanted.history.size + len(s.totals.clusterIPs) + len(s.wanted.clusterIPs)
+	kept := len(s.frontends.all) + len(s.wanted.services) + s.wanted.history.size +
+		len(s.frontends.totals.clusterIPs) + len(s.wanted.clusterIPs)
 	if kept != 0 || s.got.Used {
 		t.Errorf("%d frontends and %d Services are left, and used is %v", len(s.frontends.all), len(s.wanted.services), s.got.Used)
 	}

@@ -6,9 +6,11 @@
 package compare
 
 import (
+	"net/netip"
 	"slices"
 	"time"
 
+	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
@@ -57,20 +59,21 @@ func ViewOf(api snapshot.API) View {
 	return Listed
 }
 
-// Comparison is the comparison for one IP family.
+// Comparison is the comparison for one IP family. It runs its parts in order, and each owns its state.
 type Comparison struct {
 	family  inet.Family
 	ignored []service.Name
 
-	kernel    kernel
-	wanted    wanted
-	frontends frontends
+	// frontends is where the two sides meet. kernel and wanted mark those that they change, and examiner judges them.
+	frontends *frontends
+	kernel    *kernel
+	wanted    *wanted
+	examiner  examiner
+
 	structure structure
-	ports     healthPorts
-	totals    totals
-	drift     drift
-	latency   latency
-	udp       udpFrontends
+	ports     *healthPorts
+	drift     *drift
+	changes   changeLog
 
 	last    lastPass
 	summary Summary
@@ -94,8 +97,13 @@ type lastPass struct {
 // pass is one call of Compare.
 type pass struct {
 	Input
-	view View
-	last lastPass
+	view    View
+	last    lastPass
+	ignored []service.Name
+	// site is the kernel's. It is settled before any frontend is judged.
+	site *service.Site
+	// rulesMoved is set when some program's tables differ from the last pass's.
+	rulesMoved bool
 	// inherited is set when a new mismatch may be older than it looks.
 	inherited bool
 	// restarted is set when the terms of the comparison changed, such as the
@@ -106,32 +114,43 @@ type pass struct {
 
 // New returns a comparison that has seen nothing.
 func New(family inet.Family, ignored []service.Name) *Comparison {
-	return &Comparison{
+	c := &Comparison{
 		family: family, ignored: ignored,
-		kernel: newKernel(), wanted: newWanted(), frontends: newFrontends(), totals: newTotals(),
-		ports: healthPorts{family: family},
+		frontends: newFrontends(), ports: &healthPorts{family: family}, drift: &drift{},
 	}
+	c.kernel = &kernel{family: family, frontends: c.frontends, installs: map[dataplane.Backend]*install{}}
+	c.wanted = &wanted{
+		family: family, frontends: c.frontends, kernel: c.kernel, ports: c.ports, drift: c.drift,
+		services: map[service.Name]*serviceState{}, clusterIPs: map[netip.Addr]int{},
+	}
+	c.examiner = examiner{frontends: c.frontends, kernel: c.kernel, wanted: c.wanted, drift: c.drift}
+	c.changes = changeLog{kernel: c.kernel, drift: c.drift}
+	return c
 }
+
+// CatchUp takes in the API's changes since the last call, which comes before each call of Compare.
+// Every state given must come from one log, and none may be older than the last.
+func (c *Comparison) CatchUp(now service.Cluster) { c.wanted.catchUp(now) }
 
 // Compare brings the comparison up to date. The summary's contents must not be changed.
 func (c *Comparison) Compare(in Input) Summary {
-	p := &pass{Input: in, view: ViewOf(in.API), last: c.last}
+	p := &pass{Input: in, view: ViewOf(in.API), last: c.last, ignored: c.ignored, site: &c.kernel.site}
 	first := p.view != c.last.view || c.kernel.primary == ""
 	p.inherited = first || in.RulesFailed || in.ViewFailed
 	p.restarted = c.follow(p, first) || first
 
-	c.judgeChanged(p)
+	c.examiner.judgeChanged(p)
 	c.frontends.endAgreements(p)
-	c.checkStructure(p)
-	c.checkHealthPorts(p)
-	c.recordEdits(p)
-	c.drift.settle(p)
+	c.structure.check(p, c.kernel.inUse(), &c.frontends.totals)
+	c.ports.check(p, c.kernel.inUse().tracer, c.frontends)
+	c.changes.recordEdits(p, c.frontends.totals.served)
+	c.changes.record(c.drift.settle(p)...)
 	// A state superseded longer ago than this can't keep a mismatch young, however slowly the kernel is polled.
-	c.forget(in.At.Add(-2*in.StaleAfter - 30*time.Second))
+	c.wanted.forget(in.At.Add(-2*in.StaleAfter - 30*time.Second))
 	c.summarise(p)
 
 	c.last = lastPass{
-		view: p.view, at: in.At, host: in.Host, tables: c.kernel.tables, served: c.totals.served,
+		view: p.view, at: in.At, host: in.Host, tables: c.kernel.tables, served: c.frontends.totals.served,
 		rulesAsOf: c.summary.AsOf, seenUntil: c.summary.AsOf, rulesFailedAt: c.last.rulesFailedAt,
 	}
 	if in.RulesFailed {
@@ -143,9 +162,37 @@ func (c *Comparison) Compare(in Input) Summary {
 	return c.summary
 }
 
+// follow takes in the kernel's tables and the site. It reports whether the backend in use, or the site, changed.
+func (c *Comparison) follow(p *pass, first bool) (restarted bool) {
+	all := findBackends(c.family, p.Tables(c.family))
+	choose := c.kernel.update(p, all) || first
+	restarted = c.followSite(p, all)
+	if first && !restarted {
+		c.wanted.deriveAll(p, nil)
+	}
+	// The choice depends on what is wanted, and the site on the choice.
+	if choose && c.kernel.chooseBackend(p, all) {
+		c.drift.events, restarted = nil, true
+		c.followSite(p, all)
+		c.frontends.touchAll()
+	}
+	c.kernel.noteGeneration()
+	return restarted
+}
+
+// followSite starts both sides afresh if the site has changed, and reports whether it has.
+func (c *Comparison) followSite(p *pass, all found) bool {
+	old := c.kernel.sharedSite
+	changed := c.kernel.updateSite(p, all)
+	if changed {
+		c.wanted.deriveAll(p, old)
+	}
+	return changed
+}
+
 // exempt reports whether a frontend is not to be judged.
-func (c *Comparison) exempt(fr *frontend) bool {
-	return slices.Contains(c.ignored, fr.owner.Service) || len(fr.wants) == 0 && c.kernel.site.Excludes(fr.Addr)
+func (p *pass) exempt(fr *frontend) bool {
+	return slices.Contains(p.ignored, fr.owner.Service) || len(fr.wants) == 0 && p.site.Excludes(fr.Addr)
 }
 
 func earlier(a, b time.Time) time.Time {

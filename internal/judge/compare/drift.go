@@ -11,11 +11,9 @@ const (
 	// driftGrace is how long the exporter's watch gets to explain a change to the rules.
 	driftGrace     = 2 * time.Second
 	maxUnconfirmed = 32
-	// maxChanges bounds the history of each family.
-	maxChanges = 25
 )
 
-// drift counts the times that correct rules went wrong with no API change, and keeps their history.
+// drift counts the times that correct rules went wrong with no API change.
 //
 // kube-proxy may simply have heard of a change before the exporter did. So an event
 // counts only once the exporter's view is confirmed, and still holds no such change.
@@ -23,13 +21,6 @@ type drift struct {
 	// events holds those that are not yet confirmed, oldest first.
 	events []*driftEvent
 	count  uint64
-
-	// changes is oldest first. It is replaced, never changed.
-	changes []Change
-	// lastCommit is the newest that an earlier pass has seen.
-	lastCommit uint64
-	// lastWriter is the process that last wrote to this family's tables.
-	lastWriter uint32
 }
 
 // driftEvent is one act that broke the rules. It may have taken several commits.
@@ -65,7 +56,8 @@ func (d *drift) explained(fr *frontend) {
 }
 
 // settle counts the events that are confirmed, and drops those that were explained.
-func (d *drift) settle(p *pass) {
+// It returns the changes of the former.
+func (d *drift) settle(p *pass) (confirmed []Change) {
 	d.events = slices.DeleteFunc(d.events, func(e *driftEvent) bool {
 		if c := p.Confirmed; c != nil && !c.At.Before(e.at) {
 			for fr := range e.frontends {
@@ -74,11 +66,12 @@ func (d *drift) settle(p *pass) {
 		}
 		if e.confirmed && p.At.Sub(e.at) >= driftGrace {
 			d.count++
-			d.record(e.changes...)
+			confirmed = append(confirmed, e.changes...)
 			return true
 		}
 		return !e.confirmed && len(e.frontends) == 0
 	})
+	return confirmed
 }
 
 // unconfirmed returns a Service whose view must be confirmed for the oldest event to count, or nil.
@@ -93,14 +86,4 @@ func (d *drift) unconfirmed(now time.Time) (name *service.Name) {
 		}
 	}
 	return name
-}
-
-func (d *drift) record(changes ...Change) {
-	for _, c := range changes {
-		if n := len(d.changes); n > 0 {
-			c.Number = d.changes[n-1].Number
-		}
-		c.Number++
-		d.changes = append(slices.Clone(d.changes[max(len(d.changes)+1-maxChanges, 0):]), c)
-	}
 }

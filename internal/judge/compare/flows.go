@@ -54,9 +54,9 @@ type Flows struct {
 	ignored      []service.Name
 }
 
-func (c *Comparison) flows(now time.Time) Flows {
-	fl := Flows{wants: maps.Clone(c.udp.wants), serviceRange: rangeOf(c.wanted.clusterIPs), ignored: c.ignored}
-	for _, state := range slices.Backward(c.wanted.history.states) {
+func (w *wanted) flows(now time.Time, ignored []service.Name) Flows {
+	fl := Flows{wants: maps.Clone(w.udp.wants), serviceRange: rangeOf(w.clusterIPs), ignored: ignored}
+	for _, state := range slices.Backward(w.history.states) {
 		if now.Sub(state.until) > flowGrace {
 			break
 		}

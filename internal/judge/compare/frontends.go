@@ -1,8 +1,6 @@
 package compare
 
 import (
-	"cmp"
-	"slices"
 	"time"
 
 	"proxyhealth_exporter/internal/judge/service"
@@ -42,19 +40,18 @@ func (fr *frontend) wrong() bool { return fr.mismatch != nil && !fr.mismatch.Agr
 // frontends holds every frontend that either side has, or lately had.
 type frontends struct {
 	all map[service.Frontend]*frontend
-	// dirty holds those to judge in the next pass, mismatched those with a mismatch, and blocked those with a block.
-	dirty, mismatched, blocked map[*frontend]bool
-	// unreachable holds those that have, or may come to have, endpoints that can't be reached.
-	unreachable map[*frontend]unreachable
+	// dirty holds those to judge in the next pass, and mismatched those with a mismatch.
+	dirty, mismatched map[*frontend]bool
+	blocks            blocks
+	totals            totals
 	// relist is set when the summary's list of mismatches is out of date.
 	relist bool
 }
 
-func newFrontends() frontends {
-	return frontends{
-		all:   map[service.Frontend]*frontend{},
-		dirty: map[*frontend]bool{}, mismatched: map[*frontend]bool{}, blocked: map[*frontend]bool{},
-		unreachable: map[*frontend]unreachable{},
+func newFrontends() *frontends {
+	return &frontends{
+		all: map[service.Frontend]*frontend{}, dirty: map[*frontend]bool{}, mismatched: map[*frontend]bool{},
+		blocks: newBlocks(), totals: newTotals(),
 	}
 }
 
@@ -100,50 +97,12 @@ func (f *frontends) endAgreements(p *pass) {
 	}
 }
 
-// release drops a frontend that neither side has any more.
-func (c *Comparison) release(fr *frontend) {
-	if len(fr.wants) > 0 || len(fr.former) > 0 || c.frontends.mismatched[fr] || c.frontends.dirty[fr] {
-		return
-	}
-	declared := false
-	for _, in := range c.kernel.installs {
-		in.tracer.Forget(fr.Frontend)
-		declared = declared || in.tracer.Peek(fr.Frontend) != nil
-	}
-	if !declared {
-		c.totals.replace(fr, counts{})
-		delete(c.frontends.blocked, fr)
-		delete(c.frontends.unreachable, fr)
-		delete(c.frontends.all, fr.Frontend)
-	}
-}
-
-// Route is where one frontend's traffic goes.
-type Route struct {
-	Frontend service.Frontend
-	service.Owner
-	// Wants lists every Service's claim on the frontend.
-	Wants  []*service.Want
-	Actual *service.Actual
-	// Mismatch is nil if the backend in use has the frontend right.
-	Mismatch *Mismatch
-}
-
-// Routes returns, in order, the frontends that pass a test.
-func (c *Comparison) Routes(test func(service.Frontend, service.Owner) bool) []Route {
-	var routes []Route
-	for fe, fr := range c.frontends.all {
-		if (fr.counted.wanted || fr.counted.served || fr.wrong()) && test(fe, fr.owner) {
-			r := Route{Frontend: fe, Owner: fr.owner, Wants: fr.wants, Actual: fr.actual}
-			if fr.wrong() {
-				r.Mismatch = fr.mismatch
-			}
-			routes = append(routes, r)
+// lowest returns the lowest frontend that passes a test, so that a message about it is steady. There must be one.
+func (f *frontends) lowest(test func(counts) bool) (first *frontend) {
+	for _, fr := range f.all {
+		if test(fr.counted) && (first == nil || fr.Compare(first.Frontend) < 0) {
+			first = fr
 		}
 	}
-	slices.SortFunc(routes, func(a, b Route) int {
-		return cmp.Or(a.Service.Compare(b.Service), cmp.Compare(a.PortName, b.PortName), cmp.Compare(a.Kind, b.Kind),
-			a.Frontend.Compare(b.Frontend))
-	})
-	return routes
+	return first
 }

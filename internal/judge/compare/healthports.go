@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/trace"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
@@ -85,40 +86,42 @@ func (h *healthPorts) mismatches() (all []*Mismatch) {
 	return all
 }
 
-func (c *Comparison) checkHealthPorts(p *pass) {
-	h, site := &c.ports, c.kernel.site
+// check judges every port. tracer is that of the backend in use.
+func (h *healthPorts) check(p *pass, tracer *trace.Tracer, all *frontends) {
+	site := p.site
 	h.summary = HealthPorts{}
 	for name, port := range h.all {
-		if port.want.Port == 0 || len(site.NodePortAddrs) == 0 || slices.Contains(c.ignored, name) || c.isFrontend(port.want.Port) {
-			c.frontends.relist = c.frontends.relist || port.mismatch != nil
+		if port.want.Port == 0 || len(site.NodePortAddrs) == 0 || slices.Contains(p.ignored, name) ||
+			all.takesProbes(site.NodePortAddrs[0], port.want.Port) {
+			all.relist = all.relist || port.mismatch != nil
 			if port.mismatch = nil; port.want.Port == 0 {
 				delete(h.all, name)
 			}
 			continue
 		}
-		if port.admission == nil || c.kernel.moved || p.restarted || p.Host != p.last.host {
-			port.admission = new(c.kernel.inUse().tracer.Admission(port.want.Port))
+		if port.admission == nil || p.rulesMoved || p.restarted || p.Host != p.last.host {
+			port.admission = new(tracer.Admission(port.want.Port))
 		}
 		if port.admission.Closed {
 			h.summary.ClosedHealthPorts, h.summary.ClosedBy = h.summary.ClosedHealthPorts+1, port.admission.Rule
 		}
 		old, at := port.mismatch, netip.AddrPortFrom(site.NodePortAddrs[0], port.want.Port)
-		port.mismatch = c.judgeHealthPort(name, at, port, p)
-		c.frontends.relist = c.frontends.relist || port.mismatch != old
+		port.mismatch = h.judge(name, at, port, p)
+		all.relist = all.relist || port.mismatch != old
 		if m := port.mismatch; m == nil || m.Got.StoppedBy != nil {
-			p.edits.noteOther(old, m, c.kernel.moved && p.At.Sub(port.changed) > p.StaleAfter, p)
+			p.edits.noteOther(old, m, p.rulesMoved && p.At.Sub(port.changed) > p.StaleAfter, p)
 		}
 		// A Node can claim an address that the node doesn't have, and no packet may leave the node.
-		if p.Host.Of(c.family).InterfaceOf(at.Addr()) != "" {
+		if p.Host.Of(h.family).InterfaceOf(at.Addr()) != "" {
 			h.summary.add(at, port.mismatch != nil, p)
 		}
 	}
 }
 
-// isFrontend reports whether some Service has the node's address, at a healthCheckNodePort, as an external one.
+// takesProbes reports whether some Service has the node's address, at a healthCheckNodePort, as an external one.
 // kube-proxy's rules then take the probes, as the API calls for, and no packet may be sent to a Service.
-func (c *Comparison) isFrontend(port uint16) bool {
-	fr := c.frontends.all[service.Frontend{Addr: c.kernel.site.NodePortAddrs[0], Port: port, Protocol: inet.TCP}]
+func (f *frontends) takesProbes(node netip.Addr, port uint16) bool {
+	fr := f.all[service.Frontend{Addr: node, Port: port, Protocol: inet.TCP}]
 	return fr != nil && (len(fr.wants) > 0 || fr.counted.served)
 }
 
@@ -132,7 +135,7 @@ func (h *HealthPorts) add(at netip.AddrPort, wrong bool, p *pass) {
 	}
 }
 
-func (c *Comparison) judgeHealthPort(name service.Name, at netip.AddrPort, port *healthPort, p *pass) *Mismatch {
+func (h *healthPorts) judge(name service.Name, at netip.AddrPort, port *healthPort, p *pass) *Mismatch {
 	answer, asked := p.HealthAnswers[at]
 	m := Mismatch{
 		Frontend: service.Frontend{Addr: at.Addr(), Port: at.Port(), Protocol: inet.TCP},
@@ -147,7 +150,7 @@ func (c *Comparison) judgeHealthPort(name service.Name, at netip.AddrPort, port 
 		return nil
 	case answer.Code == 0 && port.admission.Closed: // the firewall may be stopping the exporter's probe too
 		return nil
-	case answer.Code == 0 && c.listenersClash(p):
+	case answer.Code == 0 && h.listenersClash(p):
 		return nil
 	case slices.Contains(port.rightCodes(), answer.Code):
 		port.wasRight = true
@@ -167,10 +170,10 @@ func (c *Comparison) judgeHealthPort(name service.Name, at netip.AddrPort, port 
 
 // listenersClash reports whether nodePortAddresses restricts only the other family. kube-proxy then opens
 // the port on one address for that family and on all for this one, and whichever comes second fails.
-func (c *Comparison) listenersClash(p *pass) bool {
+func (h *healthPorts) listenersClash(p *pass) bool {
 	config := p.KubeProxy.Proxy.Config
 	restricts := func(f inet.Family) bool {
 		return slices.ContainsFunc(config.NodePortCIDRs, func(cidr netip.Prefix) bool { return f.Has(cidr.Addr()) && cidr.Bits() > 0 })
 	}
-	return config != nil && restricts(c.family.Other()) && !restricts(c.family)
+	return config != nil && restricts(h.family.Other()) && !restricts(h.family)
 }

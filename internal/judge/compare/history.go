@@ -63,35 +63,35 @@ func (p *pastState) noteChange(fr *frontend, name service.Name, stillWanted bool
 	}
 }
 
-func (c *Comparison) remember(s *serviceState, state *pastState) {
-	h := &c.wanted.history
+func (w *wanted) remember(s *serviceState, state *pastState) {
+	h := &w.history
 	state.owner = s
 	state.size += int(unsafe.Sizeof(*state)) + len(state.slices)*int(unsafe.Sizeof(state))
 	s.past, h.states, h.size = append(s.past, state), append(h.states, state), h.size+state.size
 	for h.size > maxHistorySize {
 		h.states[0].owner.forgotten = h.states[0].until
-		c.dropOldest()
+		w.dropOldest()
 	}
 }
 
 // forget drops the states that ended before a time.
-func (c *Comparison) forget(before time.Time) {
-	for h := &c.wanted.history; len(h.states) > 0 && h.states[0].until.Before(before); {
-		c.dropOldest()
+func (w *wanted) forget(before time.Time) {
+	for h := &w.history; len(h.states) > 0 && h.states[0].until.Before(before); {
+		w.dropOldest()
 	}
 }
 
-func (c *Comparison) dropOldest() {
-	h := &c.wanted.history
+func (w *wanted) dropOldest() {
+	h := &w.history
 	state := h.states[0]
 	s := state.owner
 	h.states, s.past, h.size = withoutFirst(h.states), withoutFirst(s.past), h.size-state.size
 	for _, fr := range state.left {
 		i := slices.Index(fr.former, s.name)
 		fr.former = slices.Delete(fr.former, i, i+1)
-		c.release(fr)
+		w.kernel.release(fr)
 	}
-	c.wanted.releaseIfGone(s)
+	w.releaseIfGone(s)
 }
 
 func withoutFirst(states []*pastState) []*pastState {
@@ -102,7 +102,7 @@ func withoutFirst(states []*pastState) []*pastState {
 }
 
 // searchHistory finds, for each frontend that differs, when the API last called for what the kernel has.
-func (c *Comparison) searchHistory(findings []*finding) {
+func (w *wanted) searchHistory(findings []*finding) {
 	byService := map[*serviceState][]*finding{}
 	for _, f := range findings {
 		if !f.rewritten && f.unjudged <= 1 {
@@ -113,13 +113,13 @@ func (c *Comparison) searchHistory(findings []*finding) {
 			continue
 		}
 		for _, name := range f.claimants() {
-			if s := c.wanted.services[name]; s != nil {
+			if s := w.services[name]; s != nil {
 				byService[s], f.forgotten = append(byService[s], f), later(f.forgotten, s.forgotten)
 			}
 		}
 	}
 	for s, open := range byService {
-		c.searchService(s, open)
+		w.searchService(s, open)
 	}
 }
 
@@ -134,7 +134,7 @@ func (fr *frontend) claimants() []service.Name {
 }
 
 // searchService derives a Service's states again, newest first, for as long as some finding needs them.
-func (c *Comparison) searchService(s *serviceState, open []*finding) {
+func (w *wanted) searchService(s *serviceState, open []*finding) {
 	for i, state := range slices.Backward(s.past) {
 		open = slices.DeleteFunc(open, func(f *finding) bool {
 			comparedBefore := !f.rewritten && state.until.Before(f.firstUnjudged)
@@ -146,7 +146,7 @@ func (c *Comparison) searchService(s *serviceState, open []*finding) {
 		claims := claimsOf(state.plan())
 		for _, f := range open {
 			q := f.question
-			if q.Wants = withOthers(claims[f.Frontend], s.name, f.wants); !service.Satisfied(q, c.kernel.site) {
+			if q.Wants = withOthers(claims[f.Frontend], s.name, f.wants); !service.Satisfied(q, w.kernel.site) {
 				continue
 			}
 			if f.held = (period{from: state.until, until: state.until}); i > 0 {

@@ -1,7 +1,6 @@
 package compare
 
 import (
-	"cmp"
 	"net/netip"
 	"slices"
 	"time"
@@ -9,11 +8,16 @@ import (
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // kernel is the traced side of a comparison.
 type kernel struct {
+	family inet.Family
+	// frontends is told of each one whose trace changes.
+	frontends *frontends
+
 	// primary is the backend that kube-proxy is taken to be writing. It stays
 	// in installs when its rules vanish; any other there is a leftover.
 	primary  dataplane.Backend
@@ -27,9 +31,8 @@ type kernel struct {
 	gatesFrom []*ruleset.Table
 	// seen is set once the primary has had rules.
 	seen bool
-	// tables is every reader's, and moved is set when they differ from the last pass's.
+	// tables is every reader's.
 	tables []*ruleset.Table
-	moved  bool
 
 	// generation counts the changes in effect to the Service rules, of which the last was at changedAt.
 	generation uint64
@@ -51,8 +54,6 @@ type install struct {
 	fault trace.Fault
 }
 
-func newKernel() kernel { return kernel{installs: map[dataplane.Backend]*install{}} }
-
 func (k *kernel) inUse() *install { return k.installs[k.primary] }
 
 func (k *kernel) setSite(site service.Site) { k.site, k.sharedSite = site, &site }
@@ -60,41 +61,37 @@ func (k *kernel) setSite(site service.Site) { k.site, k.sharedSite = site, &site
 // found is every backend's tables, whether or not they hold rules of kube-proxy's.
 type found map[dataplane.Backend]dataplane.Installation
 
-// follow takes in the kernel's tables and the site. It reports whether the backend in use, or the site, changed.
-func (c *Comparison) follow(p *pass, first bool) (restarted bool) {
-	k, mode, all := &c.kernel, p.KubeProxy.Proxy.Mode, found{}
-	tables := p.Tables(c.family)
-	k.tables, k.moved = tables, !slices.Equal(tables, k.tables)
+func findBackends(family inet.Family, tables []*ruleset.Table) found {
+	all := found{}
 	for _, b := range dataplane.Backends() {
-		all[b] = dataplane.Find(b, c.family, tables)
+		all[b] = dataplane.Find(b, family, tables)
 	}
+	return all
+}
+
+// update takes in the tables, and reports whether the backend in use must be chosen again.
+func (k *kernel) update(p *pass, all found) (choose bool) {
+	tables, mode := p.Tables(k.family), p.KubeProxy.Proxy.Mode
+	k.tables, p.rulesMoved = tables, !slices.Equal(tables, k.tables)
 	if k.primary == "" {
 		k.primary = all.likeliest(mode)
-		k.setSite(c.siteOf(p, all))
+		k.setSite(k.siteOf(p, all))
 	}
-	choose := first || k.mode != mode
+	choose = k.mode != mode
 	k.mode = mode
 	for b, installation := range all {
-		choose = c.update(b, installation, p) || choose
+		choose = k.updateBackend(b, installation, p) || choose
 	}
-	if restarted = c.followSite(p, all); first && !restarted {
-		c.deriveAll(p, nil)
-	}
-	if choose && c.chooseBackend(p) {
-		k.seen, c.drift.events, restarted = false, nil, true
-		for b, installation := range all { // lets go of a former primary that has no rules
-			if !installation.Present() && b != k.primary {
-				delete(k.installs, b)
-			}
-		}
-		c.followSite(p, all)
-		c.frontends.touchAll()
-	}
+	return choose
+}
+
+// noteGeneration comes once the backend in use is settled.
+func (k *kernel) noteGeneration() {
 	primary := k.inUse()
-	if k.seen = k.seen || primary.Present(); primary.changed {
+	k.seen = k.seen || primary.Present()
+	if primary.changed {
 		k.generation, k.changedAt = k.generation+1, primary.changedAt
 	}
-	return restarted
 }
 
 // likeliest guesses the backend in use, before any rules have been traced.
@@ -106,14 +103,13 @@ func (all found) likeliest(mode service.Mode) dataplane.Backend {
 	return dataplane.Likeliest(candidates, mode)
 }
 
-// update traces one backend's changes, and reports whether the backend in use must be chosen again.
-func (c *Comparison) update(b dataplane.Backend, installation dataplane.Installation, p *pass) (choose bool) {
-	k := &c.kernel
+// updateBackend traces one backend's changes, and reports whether the backend in use must be chosen again.
+func (k *kernel) updateBackend(b dataplane.Backend, installation dataplane.Installation, p *pass) (choose bool) {
 	in := k.installs[b]
 	if b != k.primary && !installation.Present() {
 		if in != nil {
 			delete(k.installs, b)
-			c.frontends.touchAll()
+			k.frontends.touchAll()
 		}
 		return false
 	}
@@ -123,8 +119,8 @@ func (c *Comparison) update(b dataplane.Backend, installation dataplane.Installa
 		k.installs[b] = in
 	}
 	in.moved = !slices.Equal(in.Tables, installation.Tables)
-	in.Installation, in.changedAt = installation, p.RulesOf(c.family, b).Changed
-	in.changed = c.retrace(in, p)
+	in.Installation, in.changedAt = installation, p.RulesOf(k.family, b).Changed
+	in.changed = k.retrace(in, p)
 	if in.moved {
 		for i, table := range installation.Tables {
 			in.census[i].Update(table)
@@ -132,80 +128,97 @@ func (c *Comparison) update(b dataplane.Backend, installation dataplane.Installa
 		in.fault = in.tracer.Fault(installation, true)
 	}
 	if b == k.primary {
-		return in.moved && (c.totals.served == 0 || in.fault != trace.Fault{})
+		return in.moved && (k.frontends.totals.served == 0 || in.fault != trace.Fault{})
 	}
 	return isNew || in.changed
 }
 
-func (c *Comparison) retrace(in *install, p *pass) (changedInEffect bool) {
-	in.tracer.UseHost(p.Host, c.frontends.touch)
-	return in.tracer.Update(c.kernel.tables, c.frontends.touch)
+func (k *kernel) retrace(in *install, p *pass) (changedInEffect bool) {
+	in.tracer.UseHost(p.Host, k.frontends.touch)
+	return in.tracer.Update(k.tables, k.frontends.touch)
 }
 
-func (c *Comparison) siteOf(p *pass, all found) service.Site {
-	primary, facts := c.kernel.primary, p.Facts()
-	facts.Earlier[c.family] = c.kernel.sharedSite
-	if k, in := &c.kernel, all[primary]; !slices.Equal(k.gatesFrom, in.Tables) {
+func (k *kernel) siteOf(p *pass, all found) service.Site {
+	primary, facts := k.primary, p.Facts()
+	facts.Earlier[k.family] = k.sharedSite
+	if in := all[primary]; !slices.Equal(k.gatesFrom, in.Tables) {
 		k.gates, k.gatesFrom = in.NodePortGates(), in.Tables
 	}
-	return service.NewSite(c.family, primary.Mode(), facts, slices.Clone(c.kernel.gates))
+	return service.NewSite(k.family, primary.Mode(), facts, slices.Clone(k.gates))
 }
 
-// followSite starts both sides afresh if the site has changed, and reports whether it has.
-func (c *Comparison) followSite(p *pass, all found) bool {
-	k := &c.kernel
-	site, old := c.siteOf(p, all), k.sharedSite
+// updateSite traces everything afresh if the site has changed, and reports whether it has.
+func (k *kernel) updateSite(p *pass, all found) bool {
+	site := k.siteOf(p, all)
 	if site.Equal(k.site) {
 		return false
 	}
 	k.setSite(site)
 	for b, in := range k.installs {
 		in.tracer = trace.New(b, site)
-		c.retrace(in, p)
+		k.retrace(in, p)
 	}
-	c.deriveAll(p, old)
 	return true
 }
 
 // chooseBackend picks the primary among several rulesets, and reports whether it changed.
-func (c *Comparison) chooseBackend(p *pass) bool {
-	k := &c.kernel
+func (k *kernel) chooseBackend(p *pass, all found) bool {
 	if len(k.installs) < 2 {
 		return false
 	}
 	var candidates []dataplane.Candidate
 	for _, b := range dataplane.Backends() {
 		if in := k.installs[b]; in != nil {
-			candidates = append(candidates, dataplane.Candidate{Installation: in.Installation, Right: c.rightFrontends(in, p)})
+			right := k.rightFrontends(in, p)
+			candidates = append(candidates, dataplane.Candidate{Installation: in.Installation, Right: right})
 		}
 	}
 	best := dataplane.InUse(candidates, k.mode, k.primary)
-	changed := best != k.primary
-	k.primary = best
-	return changed
+	if best == k.primary {
+		return false
+	}
+	k.primary, k.seen = best, false
+	for b, installation := range all { // lets go of a former primary that has no rules
+		if !installation.Present() && b != k.primary {
+			delete(k.installs, b)
+		}
+	}
+	return true
 }
 
 // rightFrontends counts those that a ruleset serves as wanted or, without the API, at all.
-func (c *Comparison) rightFrontends(in *install, p *pass) (n int) {
+func (k *kernel) rightFrontends(in *install, p *pass) (n int) {
 	for fe, row := range in.tracer.Rows() {
 		if !row.Actual.Handled() {
 			continue
 		}
-		fr := c.frontends.all[fe]
-		if p.view != Listed || fr != nil && service.Satisfied(service.Question{Wants: fr.wants, Actual: row.Actual}, c.kernel.site) {
+		fr := k.frontends.all[fe]
+		if p.view != Listed ||
+			fr != nil && service.Satisfied(service.Question{Wants: fr.wants, Actual: row.Actual}, k.site) {
 			n++
 		}
 	}
 	return n
 }
 
-// Tracer returns the tracer of the backend in use, and its site. Both hold until the next call of Compare.
-func (c *Comparison) Tracer() (*trace.Tracer, service.Site) {
-	return c.kernel.inUse().tracer, c.kernel.site
+// release drops a frontend that neither side has any more.
+func (k *kernel) release(fr *frontend) {
+	if len(fr.wants) > 0 || len(fr.former) > 0 || k.frontends.mismatched[fr] || k.frontends.dirty[fr] {
+		return
+	}
+	declared := false
+	for _, in := range k.installs {
+		in.tracer.Forget(fr.Frontend)
+		declared = declared || in.tracer.Peek(fr.Frontend) != nil
+	}
+	if !declared {
+		k.frontends.totals.replace(fr, counts{})
+		k.frontends.blocks.forget(fr)
+		delete(k.frontends.all, fr.Frontend)
+	}
 }
 
-// Question returns what a frontend is judged by, whether or not either side has it.
-func (c *Comparison) Question(fe service.Frontend) service.Question {
-	fr := cmp.Or(c.frontends.all[fe], &frontend{Frontend: fe})
-	return c.question(fr, c.kernel.inUse().tracer.Row(fe))
+func (k *kernel) question(fr *frontend, row *trace.Row) service.Question {
+	unhooked := k.inUse().fault.Reason == service.Unhooked
+	return service.Question{Wants: fr.wants, Actual: row.Actual, Declared: row.Declared, Unhooked: unhooked}
 }

@@ -23,17 +23,16 @@ type structure struct {
 	fault *Fault
 }
 
-// checkStructure runs after the frontends were judged.
-func (c *Comparison) checkStructure(p *pass) {
-	s, primary := &c.structure, c.kernel.inUse()
+// check runs after the frontends were judged.
+func (s *structure) check(p *pass, primary *install, totals *totals) {
 	if primary.moved || primary.changed || p.restarted {
-		s.damage = primary.tracer.Fault(primary.Installation, c.totals.forwarded > 0)
-		s.hadServices = c.totals.served > 0 || s.damage != trace.Fault{} && (s.hadServices || primary.HasServiceChains())
+		s.damage = primary.tracer.Fault(primary.Installation, totals.forwarded > 0)
+		s.hadServices = totals.served > 0 || s.damage != trace.Fault{} && (s.hadServices || primary.HasServiceChains())
 	}
 	// Damage matters only in a family that is used, and when the API is known, only where it shows.
 	matters := s.hadServices
 	if p.view == Listed {
-		matters = c.totals.wrong > 0
+		matters = totals.wrong > 0
 	}
 	switch old := s.fault; {
 	case s.damage == trace.Fault{} || !matters:

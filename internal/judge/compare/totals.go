@@ -37,13 +37,13 @@ type counts struct {
 	competingDNAT                          bool
 }
 
-func (c *Comparison) countsOf(fr *frontend, diff service.Diff) counts {
+func countsOf(fr *frontend, diff service.Diff, p *pass) counts {
 	forwards := func(o *service.Outcome) bool { return o.Handled && o.Verdicts&service.Forward != 0 }
 	n := counts{
 		wanted: len(fr.wants) > 0, wrong: fr.wrong(), ignoresHints: diff.HintsIgnored,
-		served:        fr.actual.Handled() && (len(fr.wants) > 0 || !c.kernel.site.Excludes(fr.Addr)),
-		competingDNAT: fr.actual.CompetingDNAT != nil && len(fr.wants) > 0 && !c.exempt(fr),
-		untraceable:   fr.actual.Untraceable != nil && !c.exempt(fr),
+		served:        fr.actual.Handled() && (len(fr.wants) > 0 || !p.site.Excludes(fr.Addr)),
+		competingDNAT: fr.actual.CompetingDNAT != nil && len(fr.wants) > 0 && !p.exempt(fr),
+		untraceable:   fr.actual.Untraceable != nil && !p.exempt(fr),
 		forwarded:     fr.actual.Any(forwards),
 	}
 	if fr.owner.Kind != service.ClusterIP {
@@ -62,7 +62,7 @@ func (c *Comparison) countsOf(fr *frontend, diff service.Diff) counts {
 		n.portExpected, n.endpointsExpected = true, int32(len(w.Inside[0].Endpoints))
 		// Where several outcomes are right, the one that kube-proxy chose is the one expected.
 		several := len(fr.wants) > 1 || w.Optional || len(w.Inside) > 1 || w.Inside[0].AtMost != nil
-		if several && !n.wrong && !c.exempt(fr) {
+		if several && !n.wrong && !p.exempt(fr) {
 			n.portExpected, n.endpointsExpected = n.portProgrammed, n.endpointsProgrammed
 		}
 	}

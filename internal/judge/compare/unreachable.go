@@ -23,10 +23,10 @@ type unreachable struct {
 }
 
 // sortBlocks returns the blocks of a frontend that stop connections to pods, and the endpoints of those that don't.
-func (c *Comparison) sortBlocks(fr *frontend) (blocks []service.Block, others []service.Unreachable) {
-	mayBePod := func(e netip.AddrPort) bool { return c.kernel.site.MayBePod(e, fr.wants) }
+func sortBlocks(fr *frontend, site *service.Site) (blocks []service.Block, others []service.Unreachable) {
+	mayBePod := func(e netip.AddrPort) bool { return site.MayBePod(e, fr.wants) }
 	for _, b := range service.Blocks(fr.actual, fr.owner.Kind) {
-		endpoints := fr.actual.SentTo(b.Origin, c.kernel.site)
+		endpoints := fr.actual.SentTo(b.Origin, *site)
 		if b.ToFrontend || slices.ContainsFunc(endpoints, mayBePod) {
 			blocks = append(blocks, b)
 			continue
@@ -39,9 +39,9 @@ func (c *Comparison) sortBlocks(fr *frontend) (blocks []service.Block, others []
 }
 
 // updateUnreachable takes in a frontend's endpoints, after its blocks. stopped is what sortBlocks left out of those.
-func (c *Comparison) updateUnreachable(fr *frontend, stopped []service.Unreachable, p *pass) {
-	old := c.frontends.unreachable[fr]
-	delete(c.frontends.unreachable, fr)
+func (bs *blocks) updateUnreachable(fr *frontend, stopped []service.Unreachable, p *pass) {
+	old := bs.unreachable[fr]
+	delete(bs.unreachable, fr)
 	hasNoRoute := func(b timedBlock) bool { return b.Cause == service.CauseNoRoute && !b.ToFrontend }
 	if fr.wrong() || slices.ContainsFunc(fr.blocks, hasNoRoute) {
 		return // it is reported as something worse
@@ -59,13 +59,13 @@ func (c *Comparison) updateUnreachable(fr *frontend, stopped []service.Unreachab
 		}
 	}
 	if len(now.endpoints) > 0 || slices.ContainsFunc(fr.wants, func(w *service.Want) bool { return len(w.Unproven) > 0 }) {
-		c.frontends.unreachable[fr] = now
+		bs.unreachable[fr] = now
 	}
 }
 
-// listUnreachable returns each such endpoint of each Service once, in order.
-func (c *Comparison) listUnreachable(p *pass, asOf time.Time) (all []Unreachable) {
-	for fr, found := range c.frontends.unreachable {
+// listUnreachable returns each such endpoint of each Service once, in order. clusterIPs holds those that are wanted.
+func (bs *blocks) listUnreachable(p *pass, asOf time.Time, clusterIPs map[netip.Addr]int) (all []Unreachable) {
+	for fr, found := range bs.unreachable {
 		if asOf.Sub(found.since) > p.StaleAfter {
 			for _, u := range found.endpoints {
 				all = append(all, Unreachable{fr.owner.Service, u})
@@ -74,7 +74,7 @@ func (c *Comparison) listUnreachable(p *pass, asOf time.Time) (all []Unreachable
 		// No rule need stop these, so they are found in the API.
 		for _, w := range fr.wants {
 			for _, e := range w.Unproven {
-				if c.wanted.clusterIPs[e.Addr()] > 0 && slices.Contains(fr.actual.Node.Endpoints, e) {
+				if clusterIPs[e.Addr()] > 0 && slices.Contains(fr.actual.Node.Endpoints, e) {
 					all = append(all, Unreachable{w.Service, service.Unreachable{Endpoint: e, Why: service.IsClusterIP}})
 				}
 			}

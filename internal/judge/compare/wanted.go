@@ -11,6 +11,13 @@ import (
 
 // wanted is the API's side of a comparison.
 type wanted struct {
+	family inet.Family
+	// kernel gives the site. The others are told of what changes.
+	kernel    *kernel
+	frontends *frontends
+	ports     *healthPorts
+	drift     *drift
+
 	// seen is the state of the API that services reflects.
 	seen     service.Cluster
 	services map[service.Name]*serviceState
@@ -21,6 +28,8 @@ type wanted struct {
 	// rangeChanged is set when a ClusterIP has come or gone.
 	rangeChanged bool
 	history      history
+	latency      latency
+	udp          udpFrontends
 	Activity
 }
 
@@ -31,10 +40,6 @@ type Activity struct {
 	ServiceChanges, EndpointChanges uint64
 	// NoLocalInternal and NoLocalExternal count the ports with that policy Local that have no endpoint here.
 	NoLocalInternal, NoLocalExternal int
-}
-
-func newWanted() wanted {
-	return wanted{services: map[service.Name]*serviceState{}, clusterIPs: map[netip.Addr]int{}}
 }
 
 // objects is one Service and its slices of this family. service is nil if it has no rules here.
@@ -65,30 +70,29 @@ const (
 	endpointChange
 )
 
-// CatchUp takes in the API's changes since the last call. Each is derived on its own, since kube-proxy may
-// write any of the states in between. Every state given must come from one log, and none may go back.
-func (c *Comparison) CatchUp(now service.Cluster) {
-	if !c.wanted.derived {
+// catchUp derives each change on its own, since kube-proxy may write any of the states in between.
+func (w *wanted) catchUp(now service.Cluster) {
+	if !w.derived {
 		return // the first comparison starts from the objects as they are then
 	}
-	for change, after := range now.ChangesSince(c.wanted.seen) {
+	for change, after := range now.ChangesSince(w.seen) {
 		if after != nil {
-			c.apply(change, after)
+			w.apply(change, after)
 		}
 	}
-	c.wanted.seen = now
+	w.seen = now
 }
 
 // store replaces a Service's objects. It returns its state, and what that held of this family before.
-func (c *Comparison) store(o *service.Objects) (s *serviceState, old objects) {
-	s = c.wanted.services[o.Name]
+func (w *wanted) store(o *service.Objects) (s *serviceState, old objects) {
+	s = w.services[o.Name]
 	if s == nil {
 		s = &serviceState{name: o.Name}
-		c.wanted.services[o.Name] = s
+		w.services[o.Name] = s
 	}
 	old = s.objects
-	s.both, s.objects = o, objects{slices: o.Slices[c.family]}
-	if o.Service != nil && o.Service.ClusterIPs[c.family].IsValid() {
+	s.both, s.objects = o, objects{slices: o.Slices[w.family]}
+	if o.Service != nil && o.Service.ClusterIPs[w.family].IsValid() {
 		s.service = o.Service
 	}
 	return s, old
@@ -101,25 +105,25 @@ func (w *wanted) releaseIfGone(s *serviceState) {
 	}
 }
 
-func (c *Comparison) apply(change service.Change, after *service.Objects) {
-	s, old := c.store(after)
-	before := &pastState{objects: old, site: c.kernel.sharedSite, until: change.At}
+func (w *wanted) apply(change service.Change, after *service.Objects) {
+	s, old := w.store(after)
+	before := &pastState{objects: old, site: w.kernel.sharedSite, until: change.At}
 	switch {
 	case change.Service != nil:
 		if old.service != nil || s.service != nil {
-			c.wanted.ServiceChanges++
+			w.ServiceChanges++
 		}
 		before.size = sizeOfService(old.service)
-		c.derive(s, before, serviceChange)
-	case change.Slice.Family == c.family:
-		c.applySlice(change, s, before)
+		w.derive(s, before, serviceChange)
+	case change.Slice.Family == w.family:
+		w.applySlice(change, s, before)
 	default:
-		c.ports.want(s, before)
+		w.ports.want(s, before)
 	}
-	c.wanted.releaseIfGone(s)
+	w.releaseIfGone(s)
 }
 
-func (c *Comparison) applySlice(change service.Change, s *serviceState, before *pastState) {
+func (w *wanted) applySlice(change service.Change, s *serviceState, before *pastState) {
 	slice, old := change.Slice, &service.Slice{}
 	if i := slices.IndexFunc(before.slices, func(o *service.Slice) bool { return o.Name == slice.Name }); i >= 0 {
 		old = before.slices[i]
@@ -128,49 +132,48 @@ func (c *Comparison) applySlice(change service.Change, s *serviceState, before *
 	same := !change.Deleted && old.Name != "" &&
 		slices.Equal(old.Endpoints, slice.Endpoints) && slices.Equal(old.Ports, slice.Ports)
 	if !same {
-		c.wanted.EndpointChanges++
+		w.EndpointChanges++
 	}
 	// A list may show a change long after it was made, and a repeated annotation belongs to an earlier one.
 	timed := !change.Listed && !change.Deleted && !slice.Triggered.IsZero() && !slice.Triggered.Equal(old.Triggered)
-	if c.derive(s, before, endpointChange) && timed {
-		c.latency.start(s, slice.Triggered, change.At)
+	if w.derive(s, before, endpointChange) && timed {
+		w.latency.start(s, slice.Triggered, change.At)
 	}
 }
 
 // deriveAll works out every Service again. oldSite is nil unless what was wanted so far counts as an earlier state.
-func (c *Comparison) deriveAll(p *pass, oldSite *service.Site) {
+func (w *wanted) deriveAll(p *pass, oldSite *service.Site) {
 	if p.view == Listed {
-		if !c.wanted.derived {
-			c.wanted.derived, c.wanted.Queued, oldSite = true, p.At, nil
-			c.wanted.seen = p.API.Cluster
+		if !w.derived {
+			w.derived, w.Queued, oldSite = true, p.At, nil
+			w.seen = p.API.Cluster
 			for _, o := range p.API.AllObjects() {
-				c.store(o)
+				w.store(o)
 			}
 		}
-		for _, s := range c.wanted.services {
+		for _, s := range w.services {
 			var before *pastState
 			if oldSite != nil {
 				before = &pastState{objects: s.objects, site: oldSite, until: p.At}
 			}
-			c.derive(s, before, 0)
-			c.wanted.releaseIfGone(s)
+			w.derive(s, before, 0)
+			w.releaseIfGone(s)
 		}
 	}
-	c.frontends.touchAll()
+	w.frontends.touchAll()
 }
 
 // derive works out a Service again, and reports whether it calls for other rules.
 // before is the state that it leaves, or nil if there was none.
-func (c *Comparison) derive(s *serviceState, before *pastState, why cause) (changed bool) {
-	w := &c.wanted
+func (w *wanted) derive(s *serviceState, before *pastState, why cause) (changed bool) {
 	if why != 0 {
 		s.changed = before.until
 	}
 	old := s.plan
-	s.plan = service.Derive(s.service, s.slices, c.kernel.site)
+	s.plan = service.Derive(s.service, s.slices, w.kernel.site)
 	w.NoLocalInternal += s.plan.NoLocalInternal - old.NoLocalInternal
 	w.NoLocalExternal += s.plan.NoLocalExternal - old.NoLocalExternal
-	c.ports.want(s, before)
+	w.ports.want(s, before)
 
 	w.rangeChanged = w.rangeChanged || why != endpointChange
 	claims := claimsOf(s.plan)
@@ -184,8 +187,8 @@ func (c *Comparison) derive(s *serviceState, before *pastState, why cause) (chan
 		countAddr(w.clusterIPs, claim.Frontend.Addr, 1, claim.Want.Kind == service.ClusterIP)
 	}
 	for fe, wants := range claims {
-		fr := c.frontends.get(fe)
-		if !c.claim(fr, s.name, wants) {
+		fr := w.frontends.get(fe)
+		if !w.claim(fr, s.name, wants) {
 			continue
 		}
 		if changed = true; before != nil {
@@ -194,7 +197,7 @@ func (c *Comparison) derive(s *serviceState, before *pastState, why cause) (chan
 	}
 	if changed && before != nil {
 		w.Queued = before.until
-		c.remember(s, before)
+		w.remember(s, before)
 	}
 	return changed
 }
@@ -219,17 +222,17 @@ func withOthers(wants []*service.Want, name service.Name, all []*service.Want) [
 }
 
 // claim replaces one Service's wants at a frontend, and reports whether that calls for other rules.
-func (c *Comparison) claim(fr *frontend, name service.Name, wants []*service.Want) (changed bool) {
+func (w *wanted) claim(fr *frontend, name service.Name, wants []*service.Want) (changed bool) {
 	old := fr.wants
 	fr.wants = withOthers(wants, name, old)
 	if fr.Protocol == inet.UDP {
-		c.udp.update(fr)
+		w.udp.update(fr)
 	}
 	if slices.EqualFunc(old, fr.wants, (*service.Want).Equal) {
 		return false
 	}
-	c.frontends.dirty[fr] = true
-	c.drift.explained(fr)
+	w.frontends.dirty[fr] = true
+	w.drift.explained(fr)
 	return true
 }
 
