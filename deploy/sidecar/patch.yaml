@@ -12,6 +12,8 @@ spec:
         proxyhealth-exporter/scrape: "true"
       annotations:
         kubectl.kubernetes.io/default-container: kube-proxy
+        # This tells `kubectl proxyhealth` where the exporter listens.
+        proxyhealth-exporter/port: "19249"
     spec:
       # The kubelet pulls and starts containers in order, and a patch would
       # otherwise put the new one first.

@@ -8,6 +8,7 @@ spec:
         proxyhealth-exporter/scrape: null
       annotations:
         kubectl.kubernetes.io/default-container: null
+        proxyhealth-exporter/port: null
         proxyhealth-exporter/scheme: null
         proxyhealth-exporter/auth-secret: null
     spec:

@@ -63,7 +63,9 @@ func TestManifests(t *testing.T) {
 		return
 	}
 	c := newCluster(t)
-	standalone := applyStandalone(t, c).Spec
+	template := applyStandalone(t, c)
+	standalone := template.Spec
+	checkPortAnnotation(t, template)
 
 	t.Run("standalone", func(t *testing.T) { checkConfined(t, standalone) })
 	t.Run("rights", func(t *testing.T) { checkRights(t, c) })
@@ -101,6 +103,21 @@ func checkConfined(t *testing.T, pod corev1.PodSpec) {
 	}
 }
 
+// checkPortAnnotation wants the plugin to be told the port that the kubelet probes.
+func checkPortAnnotation(t *testing.T, pod corev1.PodTemplateSpec) {
+	t.Helper()
+	exporter := exporterIn(pod.Spec)
+	var want string
+	if len(exporter.Ports) > 0 {
+		want = fmt.Sprint(exporter.Ports[0].ContainerPort)
+	} else {
+		want = exporter.LivenessProbe.HTTPGet.Port.String()
+	}
+	if got := pod.Annotations["proxyhealth-exporter/port"]; got != want {
+		t.Errorf("the port's annotation is %q, want %s", got, want)
+	}
+}
+
 func volume(pod corev1.PodSpec, name string) corev1.Volume {
 	return pod.Volumes[slices.IndexFunc(pod.Volumes, func(v corev1.Volume) bool { return v.Name == name })]
 }
@@ -126,6 +143,7 @@ func checkSidecar(t *testing.T, c *lab.Cluster, standalone corev1.Container) {
 	before := podTemplate(t, c, "kube-proxy")
 	patched := patchKubeProxy(t, c, "patch.yaml")
 	checkConfined(t, patched.Spec)
+	checkPortAnnotation(t, patched)
 	if diff := cmp.Diff(before.Spec.Containers[0], patched.Spec.Containers[0]); diff != "" {
 		t.Errorf("kube-proxy must stay first and unchanged (-before +after):\n%s", diff)
 	}
@@ -203,6 +221,7 @@ func checkChart(t *testing.T, c *lab.Cluster) {
 	if got.Labels["team"] != "net" || got.Annotations["note"] != "1" {
 		t.Errorf("values did not reach the pod: %v", got)
 	}
+	checkPortAnnotation(t, got)
 	checkAffinity(t, got.Spec.Affinity)
 	strict(t, c, render(t, values), "apply", "--dry-run=server", "-f", "-")
 
