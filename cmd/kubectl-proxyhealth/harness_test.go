@@ -81,12 +81,13 @@ func answers(code int, body string) http.HandlerFunc {
 
 func hangs(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }
 
-// What the first release says, which has neither blocked nor kube_proxy_version.
+// As in the first release, the families lack blocked, and the healthy node lacks kube_proxy_version.
 const (
 	healthyFamily = `{"state":"healthy","backend":"nftables","lag_seconds":0,"reasons":[],"message":"fine"}`
 	staleFamily   = `{"state":"stale","backend":"nftables","lag_seconds":843.2,"reasons":["stale_endpoint"]}`
 	healthyNode   = `{"healthy":true,"families":{"IPv4":` + healthyFamily + `,"IPv6":` + healthyFamily + `}}`
-	staleNode     = `{"healthy":false,"families":{"IPv4":` + healthyFamily + `,"IPv6":` + staleFamily + `}}`
+	staleNode     = `{"healthy":false,"kube_proxy_version":"1.33.4",` +
+		`"families":{"IPv4":` + healthyFamily + `,"IPv6":` + staleFamily + `}}`
 )
 
 func node(name, kernel string) *corev1.Node {

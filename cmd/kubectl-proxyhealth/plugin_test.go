@@ -110,10 +110,6 @@ func testFleet(t *testing.T, c *cluster) {
 		switch name {
 		case "stale-1", "stale-2":
 			n.Status.NodeInfo.KernelVersion = "6.8"
-			proxy := exporterPod(name, 0)
-			proxy.Name, proxy.Labels = "kube-proxy-"+name, map[string]string{"k8s-app": "kube-proxy"}
-			proxy.Spec.Containers[0] = corev1.Container{Name: "kube-proxy", Image: "kube-proxy:v1.33.4-build.2"}
-			must(t, c.addPod(proxy))
 		case "good-1": // in the middle of a rollout
 			next := exporterPod(name, 20004)
 			next.Name, next.Status.Phase = "a-next", corev1.PodPending

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"path"
 	"strconv"
 	"strings"
@@ -37,8 +36,6 @@ type exporter struct {
 	// program and flags are its command line.
 	program string
 	flags   []string
-	// proxyVersion is that of the kube-proxy image in the same pod, if there is one.
-	proxyVersion string
 	// down says why the container is not running.
 	down        error
 	terminating bool
@@ -98,7 +95,11 @@ func (e *exporter) rank() int {
 func newExporter(pod *corev1.Pod) *exporter {
 	e := &exporter{
 		node: pod.Spec.NodeName, namespace: pod.Namespace, pod: pod.Name, program: defaultProgram,
-		secret: pod.Annotations[secretAnnotation], terminating: pod.DeletionTimestamp != nil, scheme: "http",
+		secret: pod.Annotations[secretAnnotation], terminating: pod.DeletionTimestamp != nil,
+		scheme: "http", port: cmp.Or(validPort(pod.Annotations[portAnnotation]), defaultPort),
+	}
+	if strings.EqualFold(pod.Annotations[schemeAnnotation], "https") {
+		e.scheme = "https"
 	}
 	container := &pod.Spec.Containers[0]
 	for _, containers := range [][]corev1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
@@ -108,7 +109,7 @@ func newExporter(pod *corev1.Pod) *exporter {
 			}
 		}
 	}
-	e.container, e.proxyVersion, e.down = container.Name, proxyVersion(pod), whyDown(pod, container.Name)
+	e.container, e.down = container.Name, whyDown(pod, container.Name)
 	args := container.Args
 	if len(container.Command) > 0 && strings.HasPrefix(path.Base(container.Command[0]), "proxyhealth") {
 		e.program, args = container.Command[0], append(container.Command[1:], args...)
@@ -122,31 +123,6 @@ func newExporter(pod *corev1.Pod) *exporter {
 		}
 	}
 	e.flags = flagsOf(args, env)
-
-	// Releases before the annotations, and manifests edited by hand, show the port in other ways. The probe's is the
-	// last, and covers an address that is set in a ConfigMap.
-	var probe corev1.HTTPGetAction
-	if p := container.LivenessProbe; p != nil && p.HTTPGet != nil {
-		probe = *p.HTTPGet
-	}
-	listen := env["PROXYHEALTH_WEB_LISTEN_ADDRESS"]
-	for _, flag := range e.flags {
-		if address, ok := strings.CutPrefix(flag, "--web.listen-address="); ok {
-			listen = address
-		}
-	}
-	_, listening, _ := net.SplitHostPort(listen)
-	var declared string
-	for _, p := range container.Ports {
-		if p.Name == "metrics" {
-			declared = strconv.Itoa(int(p.ContainerPort))
-		}
-	}
-	e.port = cmp.Or(validPort(pod.Annotations[portAnnotation]), validPort(listening), declared,
-		validPort(probe.Port.String()), defaultPort)
-	if strings.EqualFold(cmp.Or(pod.Annotations[schemeAnnotation], string(probe.Scheme)), "https") {
-		e.scheme = "https"
-	}
 	return e
 }
 

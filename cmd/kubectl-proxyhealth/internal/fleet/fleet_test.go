@@ -28,22 +28,34 @@ func must(t *testing.T, err error) {
 	}
 }
 
-func TestHowToReachAPod(t *testing.T) {
+func TestHowToRunAPodsExporter(t *testing.T) {
 	for container, want := range map[string]string{
-		``: "http 19249 /proxyhealth_exporter []",
-		`args: [serve, --web.listen-address, "[::]:1"]`:                      "http 1 /proxyhealth_exporter [--web.listen-address=[::]:1]",
-		`env: [{name: PROXYHEALTH_WEB_LISTEN_ADDRESS, value: ":2"}]`:         "http 2 /proxyhealth_exporter []",
-		`ports: [{name: metrics, containerPort: 3}]`:                         "http 3 /proxyhealth_exporter []",
-		`livenessProbe: {httpGet: {port: 4, scheme: HTTPS}}`:                 "https 4 /proxyhealth_exporter []",
-		`command: [/bin/proxyhealth_exporter, --no-collector.conntrack]`:     "http 19249 /bin/proxyhealth_exporter [--no-collector.conntrack]",
-		`args: ["--node-name=$(N)", "--kubeconfig=$(K)"], env: [` + nodeName: "http 19249 /proxyhealth_exporter [--node-name=n1]",
+		``: "/proxyhealth_exporter []",
+		`args: [serve, --web.listen-address, "[::]:1"]`:                      "/proxyhealth_exporter [--web.listen-address=[::]:1]",
+		`command: [/bin/proxyhealth_exporter, --no-collector.conntrack]`:     "/bin/proxyhealth_exporter [--no-collector.conntrack]",
+		`args: ["--node-name=$(N)", "--kubeconfig=$(K)"], env: [` + nodeName: "/proxyhealth_exporter [--node-name=n1]",
 	} {
 		var pod corev1.Pod
 		must(t, yaml.Unmarshal(fmt.Appendf(nil,
 			`spec: {nodeName: n1, containers: [{name: kube-proxy}, {name: proxyhealth-exporter, %s}]}`, container), &pod))
 		e := newExporter(&pod)
-		same(t, want, fmt.Sprint(e.scheme, " ", e.port, " ", e.program, " ", e.flags))
+		same(t, want, fmt.Sprint(e.program, " ", e.flags))
 		same(t, containerName, e.container)
+	}
+}
+
+func TestOnlyAnnotationsSayHowToReachAPod(t *testing.T) {
+	for annotations, want := range map[string]string{
+		``:                           "http 19249",
+		portAnnotation + `: "0"`:     "http 19249",
+		portAnnotation + `: "1"`:     "http 1",
+		schemeAnnotation + `: HTTPS`: "https 19249",
+	} {
+		var pod corev1.Pod
+		must(t, yaml.Unmarshal(fmt.Appendf(nil, `{metadata: {annotations: {%s}}, spec: {containers: [{
+			args: ["--web.listen-address=:2"], livenessProbe: {httpGet: {port: 3, scheme: HTTPS}}}]}}`, annotations), &pod))
+		e := newExporter(&pod)
+		same(t, want, e.scheme+" "+e.port)
 	}
 }
 

@@ -5,14 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/util/version"
 )
 
 // Selection chooses nodes. A node must satisfy each part that is given.
@@ -80,48 +77,4 @@ func (c *Client) nodes(ctx context.Context, s Selection) ([]*Node, error) {
 		return nil, errors.New("no Linux node matches")
 	}
 	return rows, nil
-}
-
-// fillProxyVersions takes from kube-proxy's image the versions that no exporter told, because it is old or silent.
-// That is a courtesy, so a list that fails leaves them empty.
-func (c *Client) fillProxyVersions(ctx context.Context, rows []*Node, only string) {
-	byName := map[string]*Node{}
-	for _, n := range rows {
-		if byName[n.Name] = n; n.exporter != nil {
-			n.ProxyVersion = cmp.Or(n.ProxyVersion, n.exporter.proxyVersion)
-		}
-	}
-	// The first is kubeadm's label, and the second that of static pods.
-	for _, selector := range []string{"k8s-app=kube-proxy", "component=kube-proxy"} {
-		if !slices.ContainsFunc(rows, func(n *Node) bool { return n.ProxyVersion == "" }) {
-			return
-		}
-		o := metav1.ListOptions{LabelSelector: selector, FieldSelector: onNode(only)}
-		_ = list(ctx, c, metav1.NamespaceSystem, "pods", o, func(pod *corev1.Pod) {
-			if n := byName[pod.Spec.NodeName]; n != nil {
-				n.ProxyVersion = cmp.Or(n.ProxyVersion, proxyVersion(pod))
-			}
-		})
-	}
-}
-
-// proxyVersion returns the version in the tag of the pod's kube-proxy image, or "".
-func proxyVersion(pod *corev1.Pod) string {
-	for _, c := range pod.Spec.Containers {
-		if c.Name == "kube-proxy" {
-			image, _, _ := strings.Cut(c.Image, "@")
-			_, tag, _ := strings.Cut(image[strings.LastIndex(image, "/")+1:], ":")
-			return plainVersion(tag)
-		}
-	}
-	return ""
-}
-
-// plainVersion turns v1.34.3-eksbuild.2 into 1.34.3, so that versions from images and from exporters compare equal.
-func plainVersion(text string) string {
-	v, err := version.ParseGeneric(text)
-	if err != nil {
-		return ""
-	}
-	return v.String()
 }

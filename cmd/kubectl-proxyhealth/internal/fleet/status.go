@@ -70,7 +70,6 @@ func (c *Client) Status(ctx context.Context, s Selection, progress func(done, to
 	if len(asked) > 0 && !slices.ContainsFunc(asked, func(n *Node) bool { return !lacksRight(n.err) }) {
 		return nil, asked[0].err
 	}
-	c.fillProxyVersions(ctx, rows, s.only())
 	return newStatus(rows), nil
 }
 
@@ -101,7 +100,7 @@ func (n *Node) read(a answer) error {
 		json.Unmarshal(a.body, &h) != nil || json.Unmarshal(a.body, &raw) != nil || !h.whole() {
 		return a.unexpected()
 	}
-	n.health, n.Families, n.ProxyVersion = h, raw.Families, plainVersion(raw.ProxyVersion)
+	n.health, n.Families, n.ProxyVersion = h, raw.Families, raw.ProxyVersion
 	return nil
 }
 
