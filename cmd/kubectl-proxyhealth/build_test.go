@@ -3,6 +3,7 @@ package main
 import (
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -36,7 +37,7 @@ func TestExporterCarriesNoneOfThePlugin(t *testing.T) {
 func TestPluginIsPortable(t *testing.T) {
 	for _, goos := range []string{"linux", "darwin", "windows"} {
 		own := goTool(t, goos, "list", "-deps", "-f", "{{if and .Module .Module.Main}}{{.Name}}{{end}}", "./cmd/kubectl-proxyhealth")
-		if own != "buildinfo\nshell\nfleet\nmain\n" {
+		if !slices.Equal(slices.Sorted(strings.FieldsSeq(own)), []string{"buildinfo", "fleet", "main", "shell"}) {
 			t.Errorf("on %s it has the packages %q", goos, own)
 		}
 		if lab.Long() {
