@@ -37,7 +37,8 @@ func TestExporterCarriesNoneOfThePlugin(t *testing.T) {
 func TestPluginIsPortable(t *testing.T) {
 	for _, goos := range []string{"linux", "darwin", "windows"} {
 		own := goTool(t, goos, "list", "-deps", "-f", "{{if and .Module .Module.Main}}{{.Name}}{{end}}", "./cmd/kubectl-proxyhealth")
-		if !slices.Equal(slices.Sorted(strings.FieldsSeq(own)), []string{"buildinfo", "fleet", "main", "shell"}) {
+		want := []string{"buildinfo", "fleet", "main", "shell", "terminal"}
+		if !slices.Equal(slices.Sorted(strings.FieldsSeq(own)), want) {
 			t.Errorf("on %s it has the packages %q", goos, own)
 		}
 		if lab.Long() {

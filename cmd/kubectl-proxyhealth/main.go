@@ -20,6 +20,7 @@ import (
 
 	"proxyhealth_exporter/cmd/kubectl-proxyhealth/internal/fleet"
 	"proxyhealth_exporter/internal/buildinfo"
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
 func main() {
@@ -59,7 +60,7 @@ func run(ctx context.Context, args []string, streams genericiooptions.IOStreams)
 	root.SetOut(p.Out)
 	root.SetErr(p.ErrOut)
 	if err := root.ExecuteContext(ctx); err != nil {
-		fmt.Fprintln(p.ErrOut, "error:", fleet.Printable(strings.Join(strings.Fields(err.Error()), " ")))
+		fmt.Fprintln(p.ErrOut, "error:", terminal.Printable(strings.Join(strings.Fields(err.Error()), " ")))
 		return fleet.ExitUnknown
 	}
 	return p.code

@@ -76,7 +76,7 @@ func (c cluster) checkStatusAndExplain(t *testing.T, suffix string) {
 		must(t, node.Is(lab.Healthy, lab.Healthy))
 	}
 	c.expect(t, "kubectl proxyhealth explain node-2 --as=explain"+suffix, 0,
-		"node-2: IPv4", "node-2: IPv6", "[healthy, iptables-nft]")
+		"node-2: IPv4", "node-2: IPv6", "[healthy, iptables-nft, ")
 }
 
 // checkPlugin runs all four subcommands, each with the least rights.

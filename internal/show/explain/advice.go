@@ -10,7 +10,6 @@ import (
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/show/report"
-	"proxyhealth_exporter/internal/show/shell"
 )
 
 // advice says whether restarting kube-proxy would mend a family, and what else would. It is empty if nothing is wrong.
@@ -105,20 +104,4 @@ func unblockText(family inet.Family, p remedy.Problem) string {
 			"Decide which need it, and set net.ipv4.conf.INTERFACE.forwarding to 1 for those"
 	}
 	return "forwarding is off. Turn it on, and make that last in the node's configuration"
-}
-
-// Remedy joins the families' advice and commands.
-func (d *document) Remedy() (advice, commands []string) {
-	var remedies [][]string
-	for _, f := range d.WorstFirst {
-		switch {
-		case f.Advice == "" || slices.Contains(advice, f.Advice):
-		case len(advice) == 0:
-			advice = append(advice, f.Advice)
-		default:
-			advice = []string{d.WorstFirst[0].Name + ": " + advice[0], f.Name + ": " + f.Advice}
-		}
-		remedies = append(remedies, f.Remedy)
-	}
-	return advice, shell.Script(remedies...)
 }

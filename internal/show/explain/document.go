@@ -16,6 +16,7 @@ import (
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
 // document is the explanation in every format. Its JSON fields are public.
@@ -30,16 +31,14 @@ type document struct {
 	Transitions []transition            `json:"transitions"`
 	Changes     []change                `json:"changes"`
 
-	// InOrder and WorstFirst hold the families for display.
-	InOrder, WorstFirst []*family `json:"-"`
+	// InOrder holds the families for display.
+	InOrder []*family `json:"-"`
 }
 
 type proxy struct {
-	Reachable bool         `json:"reachable"`
-	Healthy   *bool        `json:"healthy"`
-	Version   string       `json:"version,omitempty"`
-	Mode      service.Mode `json:"mode,omitempty"`
-	Line      string       `json:"-"`
+	terminal.KubeProxy
+	Version string       `json:"version,omitempty"`
+	Mode    service.Mode `json:"mode,omitempty"`
 }
 
 // Health is one family's part of /healthz. It names no Service, since that is open to the network.
@@ -74,10 +73,7 @@ type family struct {
 	RestartHelps *bool    `json:"restart_helps"`
 	Remedy       []string `json:"remedy"`
 
-	PortsExpected       int `json:"service_ports_expected"`
-	PortsProgrammed     int `json:"service_ports_programmed"`
-	EndpointsExpected   int `json:"endpoints_expected"`
-	EndpointsProgrammed int `json:"endpoints_programmed"`
+	terminal.Counts
 
 	Warnings   []warning    `json:"warnings"`
 	Sources    []sourceItem `json:"sources"`
@@ -144,7 +140,8 @@ func newDocument(r *report.Report, limit int) *document {
 	}
 	if p := r.KubeProxy; r.Saved == nil {
 		d.KubeProxy = &proxy{
-			Reachable: p.Status.Up(), Healthy: p.Healthy, Mode: p.Proxy.Mode, Version: KubeProxyVersion(r), Line: proxyLine(r),
+			KubeProxy: terminal.KubeProxy{Reachable: p.Status.Up(), Healthy: p.Healthy},
+			Mode:      p.Proxy.Mode, Version: KubeProxyVersion(r),
 		}
 	}
 	for _, f := range inet.Families() {
@@ -153,22 +150,16 @@ func newDocument(r *report.Report, limit int) *document {
 			d.InOrder = append(d.InOrder, d.Families[f])
 		}
 	}
-	badness := []string{string(verdict.Stale), blockedTone, string(verdict.Unknown), string(verdict.Healthy), string(verdict.Unused)}
-	d.WorstFirst = slices.SortedStableFunc(slices.Values(d.InOrder), func(a, b *family) int {
-		return slices.Index(badness, a.Tone()) - slices.Index(badness, b.Tone())
-	})
 	for _, t := range slices.Backward(r.Transitions) {
 		d.Transitions = append(d.Transitions, transition{t.At.UTC(), t.Family, t.From, t.To, t.Message})
 	}
 	return d
 }
 
-const blockedTone = "blocked"
-
 // Tone is the family's state, unless a block is worse news.
 func (f *family) Tone() string {
 	if len(f.Blocks) > 0 && f.State != verdict.Stale {
-		return blockedTone
+		return "blocked"
 	}
 	return string(f.State)
 }
@@ -178,8 +169,10 @@ func newFamily(r *report.Report, f *report.Family, limit int) *family {
 	out := &family{
 		Health: HealthOf(r, f), Name: f.IPFamily.String(), Since: f.Since.UTC(), Summary: headline(r, f), Detail: Detail(r, f),
 		Advice: advice(r, f, plan), RestartHelps: plan.RestartHelps(), Remedy: append([]string{}, plan.Commands...),
-		PortsExpected: f.PortsExpected, PortsProgrammed: f.PortsProgrammed,
-		EndpointsExpected: f.EndpointsExpected, EndpointsProgrammed: f.EndpointsProgrammed,
+		Counts: terminal.Counts{
+			PortsExpected: f.PortsExpected, PortsProgrammed: f.PortsProgrammed,
+			EndpointsExpected: f.EndpointsExpected, EndpointsProgrammed: f.EndpointsProgrammed,
+		},
 		Warnings: []warning{}, Sources: []sourceItem{}, Mismatches: []mismatch{}, Blocks: blocksOf(r, f),
 		Unlisted: max(len(f.Mismatches)-limit, 0), HasAPI: slices.Contains(f.Evidence, verdict.FromAPI),
 	}

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -22,6 +23,7 @@ import (
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
 func staleReport(edit func(*report.Report, *compare.Mismatch)) *report.Report {
@@ -71,6 +73,25 @@ func TestTheFirstScreenAnswersThePage(t *testing.T) {
 		if !strings.Contains(header, want) || !strings.Contains(text(t, r), want) {
 			t.Errorf("%q is missing from the page's header, or from\n%s", want, text(t, r))
 		}
+	}
+}
+
+// The kubectl plugin has only the JSON.
+func TestTheJSONGivesTheSameText(t *testing.T) {
+	r := staleReport(func(*report.Report, *compare.Mismatch) {})
+	r.Notes = []string{"a note"}
+	v4, v6 := &r.Families[inet.IPv4], &r.Families[inet.IPv6]
+	v4.Totals = compare.Totals{PortsExpected: 1, PortsProgrammed: 2, EndpointsExpected: 3, EndpointsProgrammed: 4}
+	v4.HintsIgnored, v4.Blocks = 1, []compare.Block{{Block: service.Block{Cause: service.CauseForwardingOff}}}
+	v6.Mismatches = slices.Repeat(v6.Mismatches, terminal.MaxListed+2)
+	var status terminal.Status
+	if err := json.Unmarshal([]byte(get(t, r, "/status?format=json")), &status); err != nil {
+		t.Fatal(err)
+	}
+	var p terminal.Printer
+	p.Status(&status)
+	if want := text(t, r); p.String() != want {
+		t.Errorf("got\n%s\nwant\n%s", &p, want)
 	}
 }
 

@@ -7,7 +7,9 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
 //go:embed page.html
@@ -19,7 +21,9 @@ const maxGroups, maxChanges = 50, 10
 // statusPage is a document whose mismatches are grouped, so that thousands of them stay readable.
 type statusPage struct {
 	*document
-	Groups map[*family]groups
+	WorstFirst       []*family
+	Advice, Commands []string
+	Groups           map[*family]groups
 }
 
 // groups is a family's mismatches by Service and reason, oldest first.
@@ -40,7 +44,13 @@ type group struct {
 func (p statusPage) RecentChanges() []change { return p.Changes[:min(len(p.Changes), maxChanges)] }
 
 func newPage(r *report.Report) statusPage {
-	p := statusPage{newDocument(r, 0), map[*family]groups{}}
+	d := newDocument(r, 0)
+	s := d.status()
+	p := statusPage{document: d, Advice: s.Advice(), Commands: s.Commands(), Groups: map[*family]groups{}}
+	for _, name := range s.WorstFirst() {
+		f, _ := inet.ParseFamily(name)
+		p.WorstFirst = append(p.WorstFirst, d.Families[f])
+	}
 	for name, f := range p.Families {
 		p.Groups[f] = groupsOf(r, &r.Families[name])
 	}
@@ -72,9 +82,7 @@ func groupsOf(r *report.Report, f *report.Family) groups {
 // Handler serves /status: a page, or JSON for ?format=json or a client that asks for it.
 func Handler(latest func() *report.Report) http.Handler {
 	functions := template.FuncMap{
-		"clock": clock, "sentence": sentence, "count": count, "printable": printable,
-		"advice":   func(p statusPage) []string { advice, _ := p.Remedy(); return advice },
-		"commands": func(p statusPage) []string { _, commands := p.Remedy(); return commands },
+		"clock": clock, "sentence": terminal.Sentence, "count": count, "printable": terminal.Printable,
 	}
 	page := template.Must(template.New("status").Funcs(functions).Parse(pageSource))
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {

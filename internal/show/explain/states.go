@@ -193,19 +193,6 @@ func KubeProxyVersion(r *report.Report) string {
 	return fmt.Sprintf("1.%d.%d", v.Minor, v.Patch)
 }
 
-// proxyLine gives kube-proxy's own opinion.
-func proxyLine(r *report.Report) string {
-	switch p := r.KubeProxy; {
-	case !p.Status.Up():
-		return "kube-proxy is not answering."
-	case p.Healthy == nil:
-		return "kube-proxy is running; its health port is not answering."
-	case *p.Healthy:
-		return "kube-proxy reports healthy."
-	}
-	return "kube-proxy reports unhealthy."
-}
-
 // Warning says what a warning that applies to a family is about.
 func Warning(r *report.Report, f *report.Family, w report.Warning) string {
 	switch n := f.Warning(w); w {

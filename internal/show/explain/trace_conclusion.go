@@ -14,6 +14,7 @@ import (
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
 // conclusion says what becomes of a connection, and why that is right or wrong.
@@ -99,7 +100,7 @@ func NothingToTrace(all *follow.Traces) error {
 	case !all.Target.Addr.IsValid():
 		text += "; it may be headless, or misspelt"
 	}
-	return errors.New(printable(text))
+	return errors.New(terminal.Printable(text))
 }
 
 // near lists what there is in place of a target that doesn't exist.

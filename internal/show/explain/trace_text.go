@@ -14,6 +14,7 @@ import (
 	"proxyhealth_exporter/internal/judge/trace"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/show/ruletext"
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
 // WriteTraceText writes traces for a terminal. A Service can have many frontends, so only one of each family is shown
@@ -37,30 +38,30 @@ func WriteTraceText(ctx context.Context, w io.Writer, all *follow.Traces, rules 
 	for _, traces := range others[:min(len(others), textLimit)] {
 		p.frontend(traces, false)
 	}
-	if len(others) > textLimit {
-		p.line("And %s; --output=json has them all.", count(len(others)-textLimit, "more frontend", "more frontends"))
+	if more := len(others) - textLimit; more > 0 {
+		p.Line("And %s; --output=json has them all.", count(more, "more frontend", "more frontends"))
 	}
 	if len(others) > 0 {
-		p.line("For the rules of one of these, give its address, port and protocol to --to, as they are printed above.")
+		p.Line("For the rules of one of these, give its address, port and protocol to --to, as they are printed above.")
 	}
 	for _, note := range traceNotes(all) {
-		p.line("Note: %s.", note)
+		p.Line("Note: %s.", note)
 	}
 	_, err := io.WriteString(w, strings.TrimRight(p.String(), "\n")+"\n")
 	return err
 }
 
 type tracePrinter struct {
-	printer
+	terminal.Printer
 	*traceWords
 }
 
 func (p *tracePrinter) frontend(traces []*follow.Trace, withSteps bool) {
 	t := traces[0]
 	if !t.Known {
-		p.line("%s (%v)", frontendName(t.Frontend), t.Family())
+		p.Line("%s (%v)", frontendName(t.Frontend), t.Family())
 	} else {
-		p.line("%s, %v %s (%v, %s)", portName(t.Owner), t.Kind, frontendName(t.Frontend), t.Family(),
+		p.Line("%s, %v %s (%v, %s)", portName(t.Owner), t.Kind, frontendName(t.Frontend), t.Family(),
 			backendName(p.Report, t.Backend))
 	}
 	for _, group := range agreeing(traces) {
@@ -72,15 +73,15 @@ func (p *tracePrinter) frontend(traces []*follow.Trace, withSteps bool) {
 			result += fmt.Sprintf(" [%s]", first.Diff.Reason)
 		}
 		if !withSteps {
-			p.line("  From %s: %s. %s", clients(group), result, sentence(p.conclusion(first)))
+			p.Line("  From %s: %s. %s", clients(group), result, terminal.Sentence(p.conclusion(first)))
 			continue
 		}
-		p.line("")
-		p.line("From %s: %s", clients(group), result)
-		p.line("  %s", sentence(p.conclusion(first)))
+		p.Line("")
+		p.Line("From %s: %s", clients(group), result)
+		p.Line("  %s", terminal.Sentence(p.conclusion(first)))
 		(&walkPrinter{tracePrinter: p, group: group}).print()
 	}
-	p.line("")
+	p.Line("")
 }
 
 // agreeing groups the traces whose connections end alike, the worst first.

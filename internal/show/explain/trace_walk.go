@@ -88,7 +88,7 @@ func (p *walkPrinter) print() {
 	if len(t.Ends) == 0 {
 		return
 	}
-	p.line("")
+	p.Line("")
 	all := branches(t)
 	p.rows(p.merged(all[0][0], true), "  ")
 	if len(t.Ends) == 1 {
@@ -98,7 +98,7 @@ func (p *walkPrinter) print() {
 	table := p.table
 	for _, alike := range all[:min(len(all), textLimit)] {
 		e := t.Ends[alike[0]]
-		p.line("  %s of connections:", percent(e.Share))
+		p.Line("  %s of connections:", percent(e.Share))
 		p.table = table
 		p.branch(p.merged(alike[0], false))
 		p.end(e, "      ")
@@ -107,14 +107,14 @@ func (p *walkPrinter) print() {
 		}
 	}
 	if len(all) > textLimit {
-		p.line("  And more branches; --output=json has them all.")
+		p.Line("  And more branches; --output=json has them all.")
 	}
 }
 
 func (p *walkPrinter) end(e trace.End, indent string) {
-	p.line("%s=> %s", indent, p.ending(p.group[0], e, e.Endpoint.String()))
+	p.Line("%s=> %s", indent, p.ending(p.group[0], e, e.Endpoint.String()))
 	if server := realServer(p.group[0], e); server != "" {
-		p.line("%s   by the real server %s", indent, server)
+		p.Line("%s   by the real server %s", indent, server)
 	}
 }
 
@@ -132,8 +132,8 @@ func (p *walkPrinter) likewise(ends []int) {
 	if percent(most) != share {
 		share += " to " + percent(most)
 	}
-	p.line("  %s like it, %s each:", count(len(ends), "more branch", "more branches"), share)
-	p.line("      => %s", p.ending(t, t.Ends[ends[0]], few(endpoints, shown)))
+	p.Line("  %s like it, %s each:", count(len(ends), "more branch", "more branches"), share)
+	p.Line("      => %s", p.ending(t, t.Ends[ends[0]], few(endpoints, shown)))
 }
 
 // merged returns the rows of a branch's trunk, or of the rest of it, for all origins at once.
@@ -186,7 +186,7 @@ func (p *walkPrinter) branch(rows []row) {
 		p.printed = append(p.printed, rows)
 		return
 	}
-	p.line("%sthen as in steps %d to %d", indent, tail[0].number, tail[len(tail)-1].number)
+	p.Line("%sthen as in steps %d to %d", indent, tail[0].number, tail[len(tail)-1].number)
 }
 
 func (r row) equal(s row) bool {
@@ -199,7 +199,7 @@ func (p *walkPrinter) rows(rows []row, indent string) {
 		if i > 0 && r.assumed != "" && r.assumed == rows[i-1].assumed && r.ref.Chain == rows[i-1].ref.Chain &&
 			!r.faulty {
 			if r.number = p.number; i < 2 || rows[i-2].number != p.number {
-				p.line("%s       (and likewise for further rules of this chain)", indent)
+				p.Line("%s       (and likewise for further rules of this chain)", indent)
 			}
 			continue
 		}
@@ -209,7 +209,7 @@ func (p *walkPrinter) rows(rows []row, indent string) {
 		}
 		if table != p.table && r.ref.Chain != "" {
 			p.table = table
-			p.line("%s%s", indent, table)
+			p.Line("%s%s", indent, table)
 		}
 		p.number++
 		r.number = p.number
@@ -217,8 +217,8 @@ func (p *walkPrinter) rows(rows []row, indent string) {
 		if len(r.from) < len(p.group) {
 			only = "(from " + joinAnd(r.from) + ") "
 		}
-		p.line("%s%3d. %s%s%s", indent, r.number, only, r.place(), r.rule)
-		note := func(format string, args ...any) { p.line("%s       %s", indent, fmt.Sprintf(format, args...)) }
+		p.Line("%s%3d. %s%s%s", indent, r.number, only, r.place(), r.rule)
+		note := func(format string, args ...any) { p.Line("%s       %s", indent, fmt.Sprintf(format, args...)) }
 		if r.element != "" {
 			note("%s", r.element)
 		}

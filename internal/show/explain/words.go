@@ -5,35 +5,15 @@ package explain
 import (
 	"fmt"
 	"net/netip"
-	"strconv"
 	"strings"
 	"time"
-	"unicode"
 
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
-// count gives a number with the right one of two forms.
-func count(n int, one, many string) string {
-	if n == 1 {
-		return "1 " + one
-	}
-	return fmt.Sprintf("%d %s", n, many)
-}
-
-// printable escapes whatever could move a terminal's cursor or reorder its text.
-func printable(s string) string {
-	var b strings.Builder
-	for _, r := range s {
-		if unicode.IsPrint(r) {
-			b.WriteRune(r)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteRuneToASCII(r), "'"))
-		}
-	}
-	return b.String()
-}
+func count(n int, one, many string) string { return terminal.Count(n, one, many) }
 
 func span(d time.Duration) string {
 	switch {

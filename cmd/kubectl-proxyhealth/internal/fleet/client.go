@@ -1,8 +1,8 @@
 // Package fleet asks a cluster's exporters from an operator's machine, for `kubectl proxyhealth`.
 //
 // Everything goes through the API server, so it needs no route to the nodes. It reads the exporters' public JSON and
-// imports none of their code, so that one plugin works with every release and builds on every system. What a node says
-// is not trusted: it is bounded in size, and reaches the terminal only as printable text.
+// shares only their way of printing it, so that one plugin works with every release and builds on every system. What a
+// node says is not trusted: it is bounded in size, and reaches the terminal only as printable text.
 package fleet
 
 import (

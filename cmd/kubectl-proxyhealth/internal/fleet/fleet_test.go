@@ -12,6 +12,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/yaml"
+
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
 func same[T any](t *testing.T, want, got T) {
@@ -121,6 +123,7 @@ func TestCommon(t *testing.T) {
 }
 
 func TestExplanationText(t *testing.T) {
+	const maxListed = terminal.MaxListed
 	mismatches := strings.Repeat(`{"description":"shop/cart\u001b[2J\nis wrong","reason":"affinity"},`, maxListed+1) + "{}"
 	x, err := readExplanation(answer{200, []byte(`{"node":"n1","notes":["a note"],
 		"kube_proxy":{"reachable":true,"healthy":true,"version":"1.34.3"},
@@ -129,23 +132,25 @@ func TestExplanationText(t *testing.T) {
 		"IPv4":{"state":"healthy","backend":"nftables","summary":"IPv4 is blocked","mismatches":[{"description":"young"}],
 			"advice":"Turn it on.","remedy":["sysctl -w a=1","kubectl logs p"],"blocks":[{"cause":"firewall","description":"a policy drops"}]},
 		"IPv6":{"state":"stale","backend":"nftables","summary":"IPv6 is stale","message":"12 frontends are wrong",
+			"evidence":["api"],"service_ports_programmed":1,"service_ports_expected":2,
+			"endpoints_programmed":3,"endpoints_expected":4,
 			"advice":"Restart it.","remedy":["kubectl delete pod p"],"mismatches":[` + mismatches + `]}}}`)})
 	must(t, err)
 	var out strings.Builder
 	must(t, x.WriteText(&out))
-	same(t, `n1: IPv6 is stale [stale, nftables]
-  12 frontends are wrong
-`+strings.Repeat(`  - shop/cart\x1b[2J\nis wrong [affinity]`+"\n", maxListed)+`  - and 2 more; -o json lists them all
-n1: IPv4 is blocked [healthy, nftables]
-  Blocked: a policy drops [firewall]
-kube-proxy 1.34.3 reports healthy.
+	same(t, `n1: IPv6 is stale [stale, nftables, 1 of 2 service ports, 3 of 4 endpoints]
+  12 frontends are wrong.
+`+strings.Repeat(`  - shop/cart\x1b[2J\nis wrong [affinity]`+"\n", maxListed)+`  - and 2 more; --output=json lists them all
+n1: IPv4 is blocked [healthy, nftables, 0 service ports, 0 endpoints]
+  - a policy drops [firewall]
+kube-proxy reports healthy.
 IPv6: Restart it.
 IPv4: Turn it on.
-    # As root on the node:
-    sysctl -w a=1
-    # Then, with kubectl:
-    kubectl logs p
-    kubectl delete pod p
+  # As root on the node:
+  sysctl -w a=1
+  # Then, with kubectl:
+  kubectl logs p
+  kubectl delete pod p
 Note: a note.
 
 Changes to the rules, newest first:

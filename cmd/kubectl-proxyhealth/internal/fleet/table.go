@@ -11,6 +11,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/duration"
 	"k8s.io/cli-runtime/pkg/printers"
+
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
 // TableOptions are kubectl's choices for a table.
@@ -31,9 +33,9 @@ func (s *Status) WriteTable(w io.Writer, o TableOptions) error {
 		}
 		for _, cell := range cells {
 			// No cell but the last has a space, or is empty, so that awk can count them.
-			fmt.Fprintf(table, "%.253s\t", cmp.Or(strings.ReplaceAll(Printable(cell), " ", "_"), "-"))
+			fmt.Fprintf(table, "%.253s\t", cmp.Or(strings.ReplaceAll(terminal.Printable(cell), " ", "_"), "-"))
 		}
-		fmt.Fprintf(table, "%.300s\n", cmp.Or(Printable(note), "-"))
+		fmt.Fprintf(table, "%.300s\n", cmp.Or(terminal.Printable(note), "-"))
 	}
 	if !o.NoHeaders {
 		row([]string{"NODE", "IPV4", "IPV6", "REASONS", "BLOCKED", "LAG", "BACKEND", "KUBE-PROXY", "KERNEL"},
@@ -104,7 +106,8 @@ func (s *Status) summarise(out io.Writer) {
 			group = c.Group
 			fmt.Fprintf(table, "\nWhat the %d %s have in common:\n", c.Of, words.Replace(group))
 		}
-		fmt.Fprintf(table, "  %s\t%.100s\t%d of %d", words.Replace(c.Kind), Printable(c.Value), c.Nodes, c.Of)
+		value := terminal.Printable(c.Value)
+		fmt.Fprintf(table, "  %s\t%.100s\t%d of %d", words.Replace(c.Kind), value, c.Nodes, c.Of)
 		if c.HealthyOf > 0 {
 			fmt.Fprintf(table, ", and %d of %d healthy", c.Healthy, c.HealthyOf)
 		}

@@ -1,0 +1,89 @@
+package terminal
+
+import (
+	"fmt"
+	"slices"
+	"time"
+)
+
+// Status adds what is wrong, the worst family first, and what to do about it.
+func (p *Printer) Status(s *Status) {
+	prefix := ""
+	if s.Node != "" {
+		prefix = s.Node + ": "
+	}
+	for _, name := range s.WorstFirst() {
+		p.family(prefix, s.Families[name])
+	}
+	if s.KubeProxy != nil {
+		p.Line("%s", s.KubeProxy.Opinion())
+	}
+	for _, advice := range s.Advice() {
+		p.Line("%s", advice)
+	}
+	for _, command := range s.Commands() {
+		p.Line("  %s", command)
+	}
+	for _, note := range s.Notes {
+		p.Line("Note: %s.", note)
+	}
+}
+
+func (p *Printer) family(prefix string, f Family) {
+	p.Line("%s%s [%s, %s, %s]", prefix, f.Summary, f.State, f.Backend, f.counts())
+	state := f.stateRank()
+	if state != healthy {
+		p.Line("  %s", Sentence(f.Message))
+	}
+	if state == unknown && f.Detail != "" {
+		p.Line("  %s", f.Detail)
+	}
+	// In any other state the exporter does not stand behind them.
+	if state == stale {
+		if more := p.findings(f.Mismatches) + f.Unlisted; more > 0 {
+			p.Line("  - and %d more; --output=json lists them all", more)
+		}
+	}
+	if more := p.findings(f.Blocks); more > 0 {
+		p.Line("  - and %s; --output=json lists them all", Count(more, "more block", "more blocks"))
+	}
+	for _, w := range f.Warnings {
+		p.Line("  Warning: %s [%s]", w.Description, w.Reason)
+	}
+}
+
+func (f Family) counts() string {
+	if slices.Contains(f.Evidence, "api") {
+		return fmt.Sprintf("%d of %d service ports, %d of %d endpoints",
+			f.PortsProgrammed, f.PortsExpected, f.EndpointsProgrammed, f.EndpointsExpected)
+	}
+	return Count(f.PortsProgrammed, "service port", "service ports") + ", " +
+		Count(f.EndpointsProgrammed, "endpoint", "endpoints")
+}
+
+// findings adds the first few, and returns how many it left out.
+func (p *Printer) findings(all []Finding) (more int) {
+	for _, f := range all[:min(len(all), MaxListed)] {
+		p.Line("  - %s [%s%s]", f.Description, f.Reason, f.Cause)
+	}
+	return max(len(all)-MaxListed, 0)
+}
+
+// History adds the latest changes, which only an exporter that has been running knows.
+func (p *Printer) History(s *Status) {
+	p.events("Changes to the rules", s.Changes, func(e Event) string { return e.Description })
+	p.events("Changes of state", s.Transitions, func(e Event) string {
+		return fmt.Sprintf("%s to %s: %s", e.From, e.To, e.Message)
+	})
+}
+
+func (p *Printer) events(title string, all []Event, describe func(Event) string) {
+	if len(all) == 0 {
+		return
+	}
+	p.Line("")
+	p.Line("%s, newest first:", title)
+	for _, e := range all[:min(len(all), MaxListed)] {
+		p.Line("  %s  %s  %s", e.Time.UTC().Format(time.RFC3339), e.Family, describe(e))
+	}
+}
