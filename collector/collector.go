@@ -1,5 +1,7 @@
-// Package collector turns the probe's latest report into metrics. A scrape
-// reads that snapshot and never the kernel, so it costs the same at any size.
+// Package collector turns the probe's latest report into metrics.
+//
+// A scrape reads that report and never the kernel, so it costs the same at any size. Each file holds one subject's
+// descriptors, and makes constant metrics from the report. docs/metrics.md lists them all.
 package collector
 
 import (

@@ -1,4 +1,9 @@
-// Package config turns the command line and the environment into a validated Config.
+// Package config turns the command line and the environment into a validated [Config], for serving and for each
+// command.
+//
+// Every setting has a flag and a variable, and the flag wins: --health.stale-after=2m is
+// PROXYHEALTH_HEALTH_STALE_AFTER=2m. All checking happens in [Parse], so a mistake ends the process at once, with one
+// line that names it. docs/configuration.md lists the settings, and a test keeps it complete.
 package config
 
 import (

@@ -1,5 +1,10 @@
-// Package probe is the loop that feeds a node's snapshots to the verdict, carries out
-// what that asks for, and publishes the result. It serves that result as /healthz.
+// Package probe is the exporter's main loop. It serves its latest result as /healthz.
+//
+// Whenever a reader has news, and on a steady beat otherwise, the loop takes a snapshot of the node, has it judged, and
+// publishes a report. The verdict does no I/O, so the loop also carries out what that asks for, such as confirming that
+// the view of the API is current.
+//
+// Requests only read the latest report, and never wait for the loop. If the loop hangs, that report turns unknown.
 package probe
 
 import (

@@ -1,4 +1,10 @@
 // Package command holds the commands that look at a node once, or at files: check, trace and snapshot.
+//
+// A command takes no verdict from a running exporter, so it works where there is none. It starts readers of its own, or
+// loads files, and gives the result to the code that the exporter judges with. On a live node a change may be in
+// flight, so check and trace let a mismatch settle before they report it.
+//
+// Each returns an exit code: [InSync], [Mismatch] or [CantTell]. An error is always CantTell.
 package command
 
 import (

@@ -1,4 +1,7 @@
 // Package gctune keeps the garbage collector from doubling a heap that is mostly long-lived rules.
+//
+// Go collects when the heap has grown by a fixed share, so by default 40 MiB of rules would take 80 MiB on every node.
+// After each collection this package sets that share anew, to allow about 6 MiB of garbage, or a tenth of a large heap.
 package gctune
 
 import (

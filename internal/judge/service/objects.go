@@ -1,5 +1,17 @@
-// Package service holds the service table: what the API calls for, what the
-// kernel does, and the difference. Everything in it is a pure function.
+// Package service says what the API calls for at each of a Service's addresses, and whether the kernel does that.
+//
+// A [Frontend] is one address, port and protocol that clients connect to. [Derive] turns a Service and its
+// EndpointSlices into a [Want] for each of its frontends, by kube-proxy's logic for one [Site]: this node, with
+// kube-proxy's version and settings. Tracing the kernel's rules gives an [Actual] for the same frontend, and [Compare]
+// returns the difference:
+//
+//	Want     10.96.0.1:80/TCP goes to 10.0.0.1:8080 or 10.0.0.2:8080
+//	Actual   10.96.0.1:80/TCP goes to 10.0.0.1:8080
+//	Diff     missing_endpoint
+//
+// Where kube-proxy is free to choose, a Want holds every right outcome. It never comes from the rules under test.
+//
+// The package does no I/O and reads no clock. Only a [Log] has state: it adds the API's changes up to a [Cluster].
 package service
 
 import (

@@ -1,5 +1,12 @@
-// Package cow is a copy-on-write map of values that know their own keys. A snapshot
-// of it, and the difference between two snapshots, cost in proportion to what changed.
+// Package cow is a copy-on-write map of values that know their own keys.
+//
+// Readers publish a new state after every change, and a state can have a hundred thousand entries. So the map is cut
+// into shards, and an edit copies only the shard that it touches. Two versions share the rest, which [Diff] skips.
+//
+//	b := before.Edit()
+//	b.Put(chain)
+//	after := b.Freeze() // before is as it was
+//	cow.Diff(before, after, changed) // calls changed once
 package cow
 
 import (

@@ -1,4 +1,9 @@
 // Package inet names the IP families and transport protocols.
+//
+// IPv4 and IPv6 can fail apart, so nearly everything is kept once for each, in a [PerFamily]:
+//
+//	var wrong inet.PerFamily[int]
+//	wrong[inet.FamilyOf(addr)]++
 package inet
 
 import (

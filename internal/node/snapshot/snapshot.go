@@ -1,6 +1,9 @@
-// Package snapshot is all that is known of a node at one moment, with the time
-// of each read. A running node and saved files both become a Snapshot, and
-// share everything that follows.
+// Package snapshot is all that is known of a node at one moment: its rules, its network, the API's objects and what
+// kube-proxy says.
+//
+// A running node (package live) and saved files (package capture) both become a [Snapshot], so one verdict serves both.
+// The parts are read at different times, and any read may have failed. So each comes with a status that says how old it
+// is, and a part that is missing is never taken for one that is empty.
 package snapshot
 
 import (

@@ -1,5 +1,9 @@
-// Package kubeproxy reads what only kube-proxy knows: its version and
-// configuration, how long its syncs take, how often they fail, and its own verdict.
+// Package kubeproxy reads what only kube-proxy knows: its version and configuration, how long its syncs take, how often
+// they fail, and its own verdict.
+//
+// The version and configuration decide which rules are right, since releases and settings differ in what they write.
+// The rest helps to explain a fault, as when kube-proxy tries to write and fails. A [Poller] gets it all over HTTP, and
+// publishes a [Reading]. The package also asks each healthCheckNodePort, as a load balancer would.
 package kubeproxy
 
 import (

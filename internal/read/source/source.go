@@ -1,5 +1,15 @@
-// Package source holds what every background reader has in common: a status
-// that others can see, and a schedule that bounds its share of a CPU.
+// Package source holds what every background reader has in common. A source is one outside interface, such as nf_tables
+// or the API.
+//
+// A verdict is only as good as its evidence, so a reader publishes a [Status] beside its data:
+//
+//	start := time.Now()
+//	data, err := read()
+//	status = status.Record(start, err)
+//
+// That tells apart a read that worked, one that failed, and an interface that the kernel lacks ([ErrAbsent]). After a
+// failure the status keeps the time of the last answer, so old data shows its age. The rest of the package hands
+// results between goroutines, and paces reads.
 package source
 
 import (

@@ -1,5 +1,10 @@
-// Package explain explains a report to a person: as a page, as text and as JSON.
-// Names and comments come from the cluster and the kernel, and are never trusted.
+// Package explain puts a report, or a trace, into words: as the page /status, as text and as JSON.
+//
+// The packages that decide hold no wording, and this one decides nothing. Each format is made from one document, so
+// they say the same. [Message] is the one sentence that is open to the network, in /healthz, so it names no Service;
+// [Detail] may.
+//
+// Names and comments come from the cluster and the kernel, and are never trusted. Each format escapes them.
 package explain
 
 import (

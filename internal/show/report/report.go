@@ -1,5 +1,8 @@
-// Package report is the verdict at one moment, with all that is shown beside it. Metrics,
-// /healthz, /status and check are views of a Report, so none of them reads the kernel.
+// Package report is the verdict at one moment, with all that is shown beside it: how each reader is doing, the
+// warnings, and the recent changes of state.
+//
+// The probe makes a [Report] from each snapshot, and never changes it once it is published. Metrics, /healthz, /status
+// and check are views of one, so they agree with each other, need no lock, and never read the kernel.
 package report
 
 import (

@@ -1,5 +1,11 @@
 // Package shell writes commands for a person to paste into a POSIX shell.
-// The exporter and the kubectl plugin share it, so that they print a remedy alike.
+//
+// A command may hold a name that anyone chose, and is run as root. So it is always built from words, and never by
+// formatting:
+//
+//	shell.Command("nft", "list", "chain", "ip", "filter", "a; b") // nft list chain ip filter 'a; b'
+//
+// The exporter and the kubectl plugin share the package, so that they print a remedy alike.
 package shell
 
 import (
