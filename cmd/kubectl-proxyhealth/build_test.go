@@ -3,6 +3,7 @@ package main
 import (
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -36,7 +37,8 @@ func TestExporterCarriesNoneOfThePlugin(t *testing.T) {
 func TestPluginIsPortable(t *testing.T) {
 	for _, goos := range []string{"linux", "darwin", "windows"} {
 		own := goTool(t, goos, "list", "-deps", "-f", "{{if and .Module .Module.Main}}{{.Name}}{{end}}", "./cmd/kubectl-proxyhealth")
-		if own != "buildinfo\nshell\nfleet\nmain\n" {
+		want := []string{"buildinfo", "fleet", "main", "shell", "terminal"}
+		if !slices.Equal(slices.Sorted(strings.FieldsSeq(own)), want) {
 			t.Errorf("on %s it has the packages %q", goos, own)
 		}
 		if lab.Long() {

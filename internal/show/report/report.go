@@ -1,5 +1,8 @@
-// Package report is the verdict at one moment, with all that is shown beside it. Metrics,
-// /healthz, /status and check are views of a Report, so none of them reads the kernel.
+// Package report is the verdict at one moment, with all that is shown beside it: how each reader is doing, the
+// warnings, and the recent changes of state.
+//
+// The probe makes a [Report] from each snapshot, and never changes it once it is published. Metrics, /healthz, /status
+// and check are views of one, so they agree with each other, need no lock, and never read the kernel.
 package report
 
 import (
@@ -149,7 +152,9 @@ func (r *Report) Passes(on FailOn) bool {
 
 // Healthy reports whether no family is stale, unknown or, unless blocks pass, blocked.
 func (r *Report) Healthy() bool {
-	return r.Passes(FailOn{Stale: true, Unknown: true, Blocked: !r.BlocksPass})
+	on := DefaultFailOn()
+	on.Blocked = !r.BlocksPass
+	return r.Passes(on)
 }
 
 // Causes returns the causes of the family's blocks, in a fixed order. It is never nil.
@@ -188,13 +193,13 @@ func (r *Report) Rules() (rules []ruleset.RuleRef) {
 		}
 		limit := len(rules) + maxRules
 		add(limit, f.ClosedBy)
-		add(limit, f.Rival)
+		add(limit, f.CompetingDNAT)
 		for _, b := range f.Blocks {
 			add(limit, b.Rule)
 		}
 		limit = len(rules) + maxRules
 		for _, m := range f.Mismatches {
-			if add(limit, m.Culprit); m.Got.StoppedBy != nil {
+			if add(limit, m.ForeignRule); m.Got.StoppedBy != nil {
 				add(limit, *m.Got.StoppedBy)
 			}
 		}
