@@ -1,7 +1,6 @@
 package ruleset
 
 import (
-	"cmp"
 	"encoding/binary"
 	"iter"
 	"net/netip"
@@ -136,10 +135,8 @@ func (p *Pick) Choices(set *Set) iter.Seq2[*Element, uint32] {
 			}
 			return
 		}
-		// The keys of ranges are big-endian, so that they sort. A range lasts until the next key.
-		edges := slices.SortedFunc(set.Elements(), func(a, b *Element) int {
-			return cmp.Or(cmp.Compare(a.Key, b.Key), cmp.Compare(len(b.ID()), len(a.ID())))
-		})
+		edges := slices.Collect(set.Elements())
+		sortEdges(edges)
 		edges = slices.DeleteFunc(edges, func(e *Element) bool { return len(e.Key) != 4 })
 		first, end := uint64(p.Offset), uint64(p.Offset)+uint64(p.Modulus)
 		for i, e := range edges {

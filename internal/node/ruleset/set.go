@@ -61,8 +61,8 @@ type Set struct {
 	// Unread is set when the elements are not held here.
 	Unread  bool
 	Timeout time.Duration
-	// Interval sets hold ranges.
-	Interval bool
+	// Interval sets hold ranges. HasExceptions is set for an ipset with an element that is [Element.Except].
+	Interval, HasExceptions bool
 	// Keyed holds the elements of a named set, by [Element.ID].
 	Keyed cow.Map[*Element]
 	// List holds the elements of an anonymous set, sorted by key.
@@ -79,6 +79,8 @@ type Element struct {
 	Through string
 	// Ends marks, in a set of plain intervals, the first key after a range.
 	Ends bool
+	// Except is as in [IPSetMember].
+	Except bool
 	// Action is the value in a map: a verdict, or the DNAT that the data spells.
 	Action  Action
 	Comment string
@@ -129,6 +131,9 @@ func (s *Set) Elements() iter.Seq[*Element] {
 
 // Find returns the element that holds key, or nil.
 func (s *Set) Find(fields []Field, key []byte) *Element {
+	if s.HasExceptions {
+		return s.narrowest(fields, key)
+	}
 	if !s.Interval && s.List == nil {
 		if e := s.Keyed.GetBytes(key); e != nil {
 			return e

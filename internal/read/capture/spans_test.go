@@ -26,7 +26,7 @@ const calicoHost = `{"network": {"ipv6": {"disabled": true}, "ipv4": {
 // routeOf follows the rules for a packet that arrives by an interface.
 func routeOf(s *routing.State, in string, to netip.Addr) (got spanRoute) {
 	for _, rule := range s.Rules {
-		r := s.Find(rule.Table, netip.Addr{}, to)
+		r := s.Find(rule.Table, netip.Addr{}, to, 0)
 		if r == nil || rule.In != "" && rule.In != in {
 			continue
 		}

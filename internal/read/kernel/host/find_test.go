@@ -108,7 +108,7 @@ func TestFindAgreesWithTheKernel(t *testing.T) {
 			src, _ := randomPrefix(r, f)
 			dst, _ := randomPrefix(r, f)
 			kind, hop, err := kernelRoute(conn, table, src, dst)
-			got := s.Find(table, src, dst)
+			got := s.Find(table, src, dst, 0)
 			if got == nil {
 				got = &routing.Route{Kind: routing.Throw}
 			}

@@ -18,48 +18,23 @@ const (
 	IPPortNet = "hash:ip,port,net"
 )
 
-// fieldsOf returns nil for any other type.
-func fieldsOf(t string) []ruleset.Field {
-	switch t {
-	case Ports:
-		return []ruleset.Field{ruleset.FieldPort}
-	case IPs:
-		return []ruleset.Field{ruleset.FieldDst}
-	case IPPorts:
-		return []ruleset.Field{ruleset.FieldDst, ruleset.FieldProtocol, ruleset.FieldPort}
-	case IPPortIPs, IPPortNet:
-		return []ruleset.Field{ruleset.FieldDst, ruleset.FieldProtocol, ruleset.FieldPort, ruleset.FieldSrc}
-	}
-	return nil
-}
+func proxyTypes() []string { return []string{Ports, IPs, IPPorts, IPPortIPs, IPPortNet} }
 
-// Elements returns the set's layout, as a set with no elements, and its members. The layout is nil
-// for a set that is not like kube-proxy's: of another type, or with a netmask or exceptions.
+// Elements is [ruleset.IPSet.Elements] for the sets that [FromRuleset] can give back. The layout is nil
+// for one that is not like kube-proxy's: of another type, or with a netmask or exceptions.
 func Elements(s ruleset.IPSet) (*ruleset.Set, []ruleset.Element) {
-	fields := fieldsOf(s.Type)
 	unusual := func(m ruleset.IPSetMember) bool { return m.Except || m.Bits != nil }
-	if fields == nil || slices.ContainsFunc(s.Members, unusual) {
+	if !slices.Contains(proxyTypes(), s.Type) || slices.ContainsFunc(s.Members, unusual) {
 		return nil, nil
 	}
-	elements := make([]ruleset.Element, len(s.Members))
-	var buffer []byte
-	for i, m := range s.Members {
-		key := ruleset.Key{Dst: m.Addr, Protocol: m.Protocol, Port: m.Port, Src: m.Second.Addr()}
-		buffer = key.Append(buffer[:0], fields)
-		elements[i].Key = string(buffer)
-		if s.Type == IPPortNet && m.Second.IsValid() {
-			key.Src = netipx.PrefixLastIP(m.Second)
-			elements[i].Through = string(key.Append(buffer[:0], fields))
-		}
-	}
-	return &ruleset.Set{Fields: fields, Interval: s.Type == IPPortNet}, elements
+	return s.Elements()
 }
 
 // FromRuleset is the reverse of [Elements]. It sorts the members, and leaves Name and Index to the caller.
 func FromRuleset(from *ruleset.Set) ruleset.IPSet {
 	var s ruleset.IPSet
-	for _, t := range []string{Ports, IPs, IPPorts, IPPortIPs, IPPortNet} {
-		if slices.Equal(fieldsOf(t), from.Fields) && from.Interval == (t == IPPortNet) {
+	for _, t := range proxyTypes() {
+		if slices.Equal(ruleset.IPSetFields(t), from.Fields) && from.Interval == (t == IPPortNet) {
 			s.Type = t
 		}
 	}

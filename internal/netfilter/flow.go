@@ -1,0 +1,86 @@
+package netfilter
+
+import "slices"
+
+// flow is one fork of a connection: the packet that is on its way, and what the earlier ones have left.
+type flow struct {
+	situation
+	path
+	// entries is conntrack's table.
+	entries []Entry
+}
+
+// situation is the part of a flow that decides what becomes of it. It is comparable.
+type situation struct {
+	Packet
+	// way is the packet's route, once it has one.
+	way Way
+	// reroute is set once the node's own packet must be routed again, with rerouteMark.
+	reroute     bool
+	rerouteMark Bits
+	// skipsHook is set when IPVS has taken the packet out of its hook, and looped once it has gone round by loopback.
+	skipsHook, looped bool
+	// onBridge is set while the bridge that the packet came by may carry it on, and addressed is where it was sent.
+	onBridge  bool
+	addressed End
+	// inner is the flow whose packet this one wraps, or nil.
+	inner *flow
+
+	// sent is the first packet as the client sent it, and served as the server got it, by serverWay.
+	sent, served Tuple
+	serverWay    Way
+	// virtual is the address of the IPVS server that took the connection, or zero.
+	virtual                              End
+	translated, masqueraded, missedEntry bool
+	// passed is as in [Fate].
+	passed Cause
+}
+
+func (f *flow) equal(g *flow) bool {
+	return f.Dst == g.Dst && f.Mark == g.Mark && f.situation == g.situation && slices.Equal(f.entries, g.entries)
+}
+
+// flows holds the forks that are on their way through hooks, and their memory.
+type flows struct {
+	stack []*flow
+	all   []*flow
+	used  int
+}
+
+func (s *flows) reset() {
+	const most = 256 // what a wide Service has taken is given back
+	if len(s.all) > most {
+		s.all, s.stack = slices.Clone(s.all[:most]), nil
+	}
+	s.stack, s.used = s.stack[:0], 0
+}
+
+func (s *flows) copy(f *flow) *flow {
+	if s.used == len(s.all) {
+		s.all = append(s.all, new(flow))
+	}
+	g := s.all[s.used]
+	s.used++
+	*g = *f
+	return g
+}
+
+// push returns the place of the flow on the stack.
+func (s *flows) push(f *flow) int {
+	s.stack = append(s.stack, f)
+	return len(s.stack) - 1
+}
+
+// join joins those of the forks on the stack, from one on, that are alike.
+func (s *flows) join(from int, r *record) {
+	kept := s.stack[:from]
+	for _, f := range s.stack[from:] {
+		near := kept[max(from, len(kept)-joinWindow):]
+		if at := slices.IndexFunc(near, f.equal); at >= 0 {
+			r.join(&near[at].path, f.path)
+		} else {
+			kept = append(kept, f)
+		}
+	}
+	s.stack = kept
+}

@@ -1,0 +1,343 @@
+package netfilter
+
+import (
+	"net/netip"
+	"slices"
+
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/routing"
+	"proxyhealth_exporter/internal/node/ruleset"
+)
+
+// Way is the outcome of a routing decision.
+type Way struct {
+	Kind routing.Kind
+	// Hop has no link unless a Unicast packet leaves by a known one.
+	Hop routing.Hop
+	// Rule chose Route, or refused the packet itself. Both are nil where there is no route, or nothing is known.
+	Rule  *routing.Rule
+	Route *routing.Route
+}
+
+// Refuses reports whether the packet goes nowhere.
+func (w Way) Refuses() bool {
+	return w.Kind == routing.Blackhole || w.Kind == routing.Unreachable || w.Kind == routing.Prohibit
+}
+
+// WayFromNode returns the route of an unmarked packet that the node sends. It is
+// Unicast, by no known link, if that depends on more than the address.
+func WayFromNode(state *routing.State, to netip.Addr) Way {
+	r := newRouter(inet.FamilyOf(to), state, &Plain{})
+	t := tester{router: &r}
+	return oneWay(t.ways(&lookup{Tuple: Tuple{Dst: End{Addr: to, Ports: Ports{1, 65535}}}, in: r.loopback()}, nil))
+}
+
+// oneWay returns what several ways have in common.
+func oneWay(ways []Way) Way {
+	differs := func(w Way) bool { return w.Refuses() != ways[0].Refuses() || w.Hop.Link != ways[0].Hop.Link }
+	if slices.ContainsFunc(ways, differs) {
+		return Way{Kind: routing.Unicast}
+	}
+	return ways[0]
+}
+
+// router holds what routing decisions are made from.
+type router struct {
+	family inet.Family
+	state  *routing.State
+	locals Source
+	// rules is the state's, or those of a kernel without policy routing.
+	rules []routing.Rule
+	lo    *routing.Link
+}
+
+func newRouter(family inet.Family, state *routing.State, source Source) router {
+	if state == nil {
+		state = &routing.State{SettingsUnknown: true}
+	}
+	r := router{family: family, state: state, locals: source, rules: state.Rules, lo: state.Link(routing.Loopback)}
+	if len(r.rules) == 0 {
+		r.rules = []routing.Rule{{Table: routing.LocalTable}, {Table: routing.MainTable}}
+	}
+	if r.lo == nil {
+		r.lo = &routing.Link{Index: routing.Loopback, Name: "lo"}
+	}
+	return r
+}
+
+func (r *router) loopback() Interface { return Interface{Link: r.lo} }
+
+// exit returns the interface that a way leaves by.
+func (r *router) exit(w Way) Interface {
+	if w.Kind == routing.Local {
+		return r.loopback()
+	}
+	return InterfaceOf(r.state.Link(w.Hop.Link))
+}
+
+// lookup is what routing rules can test.
+type lookup struct {
+	// Tuple has no ports where the kernel leaves them out, and no source where that is yet to be chosen.
+	Tuple
+	// protocol is zero where it may or may not be given.
+	protocol inet.Protocol
+	// in is loopback for what the node sends. by, if set, passes over the routes that don't use that link.
+	in   Interface
+	by   routing.LinkIndex
+	mark Bits
+	// fromSocket is set when some user's process sends the packet. Otherwise root is taken to.
+	fromSocket bool
+}
+
+func (p *Packet) lookup(in Interface) lookup {
+	return lookup{Tuple: p.Tuple, protocol: p.Protocol, in: in, mark: p.Mark, fromSocket: p.FromSocket}
+}
+
+// ways appends every way that a packet may be routed. With more than one, some test has answered maybe.
+func (t *tester) ways(l *lookup, ways []Way) []Way {
+	local := t.locals.Local(l.Dst.Addr)
+	switch {
+	case local == Yes, !l.Dst.Addr.IsValid(): // only masquerading gives an address that isn't known
+		return append(ways, Way{Kind: routing.Local})
+	case len(t.state.Routes) == 0 && t.isLocal(l.Dst.Addr) == Yes:
+		return append(ways, Way{Kind: routing.Local})
+	case len(t.state.Routes) == 0:
+		return append(ways, Way{Kind: routing.Unicast})
+	}
+	first := len(ways)
+	ways = t.waysFrom(0, l, ways)
+	for i := first; i < len(ways) && local == No; i++ {
+		if ways[i].Kind == routing.Local {
+			ways[i] = Way{Kind: routing.Unicast}
+		}
+	}
+	return ways
+}
+
+// waysFrom runs the routing rules from one on. See fib_rules_lookup in
+// https://github.com/torvalds/linux/blob/v6.1/net/core/fib_rules.c.
+func (t *tester) waysFrom(first int, l *lookup, ways []Way) []Way {
+	for i := first; i < len(t.rules); i++ {
+		rule := &t.rules[i]
+		answer := t.passesRule(rule, l)
+		if answer == No {
+			continue
+		}
+		switch rule.Kind {
+		case routing.Nop:
+			continue
+		case routing.Goto:
+			target := slices.IndexFunc(t.rules[i+1:], func(r routing.Rule) bool { return r.Priority == rule.Target })
+			if target < 0 {
+				continue
+			}
+			ways = t.waysFrom(i+1+target, l, ways)
+		case "":
+			route := t.state.Find(rule.Table, l.Src.Addr, l.Dst.Addr, l.by)
+			if route == nil || route.Kind == routing.Throw || isSuppressed(route, rule) {
+				continue
+			}
+			ways = addRoute(ways, rule, route)
+		default:
+			ways = addWay(ways, Way{Kind: rule.Kind, Rule: rule})
+		}
+		if answer == Yes {
+			return ways
+		}
+	}
+	return addWay(ways, Way{Kind: routing.Unreachable})
+}
+
+func isSuppressed(route *routing.Route, rule *routing.Rule) bool {
+	return rule.SuppressUpTo != nil && route.To.Bits() <= *rule.SuppressUpTo && !(Way{Kind: route.Kind}).Refuses()
+}
+
+// addRoute adds each hop of a route. The kernel picks one by a hash with a seed of its own.
+func addRoute(ways []Way, rule *routing.Rule, route *routing.Route) []Way {
+	way := Way{Kind: route.Kind, Rule: rule, Route: route}
+	if len(route.Hops) == 0 {
+		return addWay(ways, way)
+	}
+	for _, way.Hop = range route.Hops {
+		ways = addWay(ways, way)
+	}
+	return ways
+}
+
+func addWay(ways []Way, way Way) []Way {
+	alike := func(w Way) bool { return w.Kind == way.Kind && w.Hop == way.Hop && w.preferred() == way.preferred() }
+	if slices.ContainsFunc(ways, alike) {
+		return ways
+	}
+	return append(ways, way)
+}
+
+// preferred returns the source that the route names, or zero.
+func (w Way) preferred() netip.Addr {
+	if w.Route == nil {
+		return netip.Addr{}
+	}
+	return w.Route.Source
+}
+
+// SourceFor returns the address that the node sends from by this way, or zero if it has none or that isn't known.
+func (w Way) SourceFor(state *routing.State, to netip.Addr) netip.Addr {
+	switch {
+	case w.preferred().IsValid():
+		return w.preferred()
+	case w.Kind == routing.Local:
+		return to
+	case w.Hop.Link == 0:
+		return netip.Addr{}
+	}
+	return state.SourceFor(w.Hop, to, w.Route.Scope)
+}
+
+func (t *tester) passesRule(rule *routing.Rule, l *lookup) Answer {
+	answer := is(rule.Out == "" && !rule.VRF)
+	and := func(a Answer) { answer = min(answer, a) }
+	inRange := func(n number, r *routing.Range) {
+		if r != nil {
+			and(t.within(n, ^uint32(0), r.From, r.To))
+		}
+	}
+	if rule.From.Bits() > 0 && l.Src == (End{Ports: l.Src.Ports}) {
+		and(is(rule.From.Contains(t.family.First())))
+	} else if rule.From.Bits() > 0 {
+		and(t.inRange(&l.Src, netipx.RangeOfPrefix(rule.From)))
+	}
+	if rule.To.Bits() > 0 {
+		and(t.inRange(&l.Dst, netipx.RangeOfPrefix(rule.To)))
+	}
+	if rule.In != "" {
+		and(t.hasName(l.in, rule.In, false))
+	}
+	if rule.MarkMask != 0 {
+		and(t.within(markNumber(l.mark), rule.MarkMask, rule.Mark&rule.MarkMask, rule.Mark&rule.MarkMask))
+	}
+	if rule.Protocol != 0 && l.protocol != 0 {
+		and(is(rule.Protocol == l.protocol))
+	}
+	if rule.Other != "" || rule.Protocol != 0 && l.protocol == 0 {
+		and(Maybe)
+	}
+	inRange(portNumber(&l.Src), rule.SrcPorts)
+	inRange(portNumber(&l.Dst), rule.DstPorts)
+	if l.fromSocket {
+		inRange(anyNumber(), rule.Users)
+	} else {
+		inRange(exactly(0), rule.Users)
+	}
+	return answer.unless(rule.Not)
+}
+
+func (r *router) isLocal(a netip.Addr) Answer {
+	return is(r.addressType(a, Interface{}) == exactly(unix.RTN_LOCAL))
+}
+
+// addressType returns the kind of route that the local table has for an address, as the kernel numbers it.
+// on is zero, or the interface that a local address must belong to.
+func (r *router) addressType(a netip.Addr, on Interface) number {
+	kind, link := r.localRoute(a)
+	switch {
+	case kind == routing.Multicast:
+		return exactly(unix.RTN_MULTICAST)
+	case kind == routing.Unicast, on.Link != nil && link != 0 && link != on.Link.Index:
+		return exactly(unix.RTN_UNICAST)
+	case on.Unknown, on.Link != nil && link == 0:
+		return number{low: unix.RTN_UNICAST, high: unix.RTN_BROADCAST}
+	case kind == routing.Broadcast:
+		return exactly(unix.RTN_BROADCAST)
+	case kind == routing.Anycast:
+		return exactly(unix.RTN_ANYCAST)
+	}
+	return exactly(unix.RTN_LOCAL)
+}
+
+// localRoute returns what the local table says of an address, and of which link. That is zero if it isn't known.
+func (r *router) localRoute(a netip.Addr) (routing.Kind, routing.LinkIndex) {
+	local := r.locals.Local(a)
+	switch {
+	case a.IsLoopback():
+		return routing.Local, routing.Loopback
+	case a.IsMulticast():
+		return routing.Multicast, 0
+	case local == No:
+		return routing.Unicast, 0
+	}
+	if route := r.state.Find(routing.LocalTable, netip.Addr{}, a, 0); route != nil && len(route.Hops) > 0 {
+		return route.Kind, route.Hops[0].Link
+	} else if route != nil {
+		return route.Kind, 0
+	}
+	isOwn := func(own routing.Address) bool { return own.Prefix.Addr() == a }
+	if local == Yes || !a.IsValid() || len(r.state.Routes) == 0 && slices.ContainsFunc(r.state.Addresses, isOwn) {
+		return routing.Local, 0
+	}
+	return routing.Unicast, 0
+}
+
+// leadsBack tests whether the route to a packet's source is by the interface that it came by.
+// See https://github.com/torvalds/linux/blob/v6.1/net/ipv4/netfilter/ipt_rpfilter.c and its IPv6 sibling.
+func (t *tester) leadsBack(p *Packet, term ruleset.ReversePath) Answer {
+	if p.In.isLoopback() || p.Src.Addr.IsLinkLocalUnicast() && t.family == inet.IPv6 {
+		return Yes
+	}
+	l := lookup{Tuple: Tuple{Dst: End{Addr: p.Src.Addr}}, in: t.loopback()}
+	if !p.Dst.Addr.IsMulticast() {
+		l.Src.Addr = p.Dst.Addr
+	}
+	if term.Mark {
+		l.mark = p.Mark
+	}
+	if t.family == inet.IPv6 && !term.Loose && p.In.Link != nil {
+		l.by = p.In.Link.Index
+	}
+	return ofEveryWay(t.ways(&l, nil), func(w Way) Answer {
+		switch {
+		case w.Kind == routing.Local && term.AcceptLocal:
+			return max(Maybe, is(term.Loose || t.family == inet.IPv6))
+		case w.Kind != routing.Unicast:
+			return No
+		case term.Loose:
+			return Yes
+		}
+		return w.uses(p.In)
+	})
+}
+
+// uses tests whether any hop of a way's route is by an interface.
+func (w Way) uses(i Interface) Answer {
+	if w.Hop.Link == 0 || i.Link == nil {
+		return Maybe
+	}
+	return is(slices.ContainsFunc(w.Route.Hops, func(h routing.Hop) bool { return h.Link == i.Link.Index }))
+}
+
+// ofEveryWay returns the answer that all ways give, or Maybe.
+func ofEveryWay(ways []Way, test func(Way) Answer) Answer {
+	answer := test(ways[0])
+	for _, w := range ways[1:] {
+		if test(w) != answer {
+			return Maybe
+		}
+	}
+	return answer
+}
+
+// ofEveryPort returns the answer that all ports of a bridge give, or Maybe.
+func (r *router) ofEveryPort(bridge *routing.Link, test func(Interface) Answer) Answer {
+	var seen [Yes + 1]bool
+	for i := range r.state.Links {
+		if port := &r.state.Links[i]; port.Master == bridge.Index {
+			seen[test(Interface{Link: port})] = true
+		}
+	}
+	if seen[Maybe] || seen[Yes] == seen[No] {
+		return Maybe
+	}
+	return is(seen[Yes])
+}
