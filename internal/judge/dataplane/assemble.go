@@ -35,7 +35,7 @@ func Assemble[C RawChain](id ruleset.TableID, raw RawChains[C], previous *rulese
 	chains, changed := previous.Chains.Edit(), false
 	update := func(name string, from RawChain) *ruleset.Chain {
 		c := previous.Chains.Get(name)
-		if base := baseOf(id.Name, name, from.Policy()); c == nil || !sameChain(from, base, c) {
+		if base := baseOf(id, name, from.Policy()); c == nil || !sameChain(from, base, c) {
 			c = &ruleset.Chain{Name: from.Name(), Base: base, Rules: decodeRules(from, c)}
 			chains.Put(c)
 			changed = true
@@ -105,7 +105,8 @@ func decodeRules(raw RawChain, old *ruleset.Chain) []ruleset.Rule {
 	return rules
 }
 
-func baseOf(table, chain, policy string) *ruleset.Base {
+func baseOf(id ruleset.TableID, chain, policy string) *ruleset.Base {
+	table := id.Name
 	for hook := range ruleset.HookCount {
 		if policy == "" || chain != strings.ToUpper(hook.String()) {
 			continue
@@ -121,6 +122,9 @@ func baseOf(table, chain, policy string) *ruleset.Base {
 			b.Priority = -300
 		case table == "mangle":
 			b.Priority = -150
+			b.Reroutes = hook == ruleset.Output
+		case table == "security" && id.Engine == ruleset.NFTables: // iptables-nft chooses its own
+			b.Priority = 150
 		case table == "security":
 			b.Priority = 50
 		}

@@ -128,7 +128,7 @@ func (t *Tracer) stopsReplies(table *ruleset.Table, c *ruleset.Chain, own bool, 
 func (t *Tracer) findStages() (hooks [ruleset.HookCount][]stage) {
 	for id, table := range t.tables {
 		for _, name := range t.bases[id] {
-			if s, ok := t.stageOf(table, table.Chains.Get(name)); ok {
+			if s, ok := t.stageOf(table, table.Chains.Get(name)); ok && s.base.Hook < ruleset.HookCount {
 				hooks[s.base.Hook] = append(hooks[s.base.Hook], s)
 			}
 		}

@@ -98,21 +98,6 @@ func Target(a Action) (string, bool) {
 	return "", false
 }
 
-// Extension returns the action of an iptables target whose arguments don't
-// bear on where a packet goes.
-func Extension(name string) Action {
-	switch name {
-	case "REJECT":
-		return Reject
-	case "MASQUERADE", "SNAT":
-		return SNAT{}
-	case "LOG", "NFLOG", "ULOG", "AUDIT", "TRACE", "CT", "NOTRACK", "TCPMSS", "SET",
-		"CHECKSUM", "CLASSIFY", "DSCP", "TOS", "TEE", "SECMARK", "CONNSECMARK", "IDLETIMER", "RATEEST":
-		return nil
-	}
-	return Opaque{What: "target " + name}
-}
-
 // Keys yields the key for each number of a Pick that has fields. Each is valid until the next.
 func (p *Pick) Keys(packet Key) iter.Seq[[]byte] {
 	return func(yield func([]byte) bool) {

@@ -151,7 +151,8 @@ type (
 		// Hits is how often it must have been remembered, if that is more than once.
 		Hits uint32
 		// ByDst takes the destination for the source. With Update, a packet that is found counts as one more hit.
-		ByDst, Update, Not bool
+		// With Remove, it is taken off the list.
+		ByDst, Update, Remove, Not bool
 	}
 	// Remember adds a packet's source, or with ByDst its destination, to List. For is zero when the list or its
 	// reader has the timeout.

@@ -58,6 +58,10 @@ type Set struct {
 	Fields []Field
 	// Dynamic sets are filled by packets, or lose elements by a timeout. Neither sends an event.
 	Dynamic bool
+	// Recent is set for a Dynamic set that packets fill, which is a list of recent clients.
+	Recent bool
+	// Limit is the limit or quota that each element has, or nil. It is among the terms of a rule that uses the set.
+	Limit Term
 	// Unread is set when the elements are not held here.
 	Unread  bool
 	Timeout time.Duration

@@ -20,7 +20,7 @@ import (
 
 // formatVersion rises when an older reader would misjudge a newer file. A field or a file
 // that it may safely pass over needs no new version.
-const formatVersion = 1
+const formatVersion = 2
 
 // The files in a snapshot. [listingName] and [ipvsName] give the others.
 const (

@@ -25,11 +25,18 @@ type nftBlock struct {
 }
 
 func (b nftBlock) id() (id ruleset.TableID, carriesIP bool) {
-	id = ruleset.TableID{Engine: ruleset.NFTables, Dual: b.family == "inet", Name: b.name}
-	if b.family == "ip6" {
+	id = ruleset.TableID{Engine: ruleset.NFTables, Name: b.name}
+	switch b.family {
+	case "ip6":
 		id.Family = inet.IPv6
+	case "inet":
+		id.Dual = true
+	case "netdev":
+		id.Dual, id.Layer = true, ruleset.LayerNetDev
+	case "bridge":
+		id.Dual, id.Layer = true, ruleset.LayerBridge
 	}
-	return id, b.family == "ip" || b.family == "ip6" || id.Dual
+	return id, b.family != "arp"
 }
 
 func (b nftBlock) isProxyTable() bool {
@@ -122,11 +129,13 @@ func (d *dumps) chooseNFT(blocks []nftBlock) ([]nftBlock, error) {
 				giveNFT)
 		case ours:
 			load = append(load, b)
+		case id.Layer == ruleset.LayerNetDev && b.has(`\shook `):
+			d.note("table netdev %.60q was not judged, since it needs the node's interfaces; %s", b.name, giveSnapshot)
 		case dataplane.MentionsProxy(b.text) && !proxied:
 			return nil, b.errorf("these are iptables-nft rules, which nft can't show whole; %s", giveIPTables)
 		// nft prints iptables' extensions in a form that it can't load, or as comments.
 		case dataplane.MentionsProxy(b.text) || b.has(`# (xt_|match |target )|\sxt (match|target) `):
-			if !d.hasNAT(id.Family) {
+			if id.Dual || !d.hasNAT(id.Family) {
 				d.note("table %s %.60q was not judged, since nft can't show iptables' rules whole; also %s",
 					b.family, b.name, giveIPTables)
 			}

@@ -19,6 +19,7 @@ func TestRules(t *testing.T) {
 	parser := ruleParser{chain: func(name string) string { return map[string]string{"X": "X"}[name] }}
 	dnat := func(s string) ruleset.Action { return ruleset.DNAT(netip.MustParseAddrPort(s)) }
 	tcp, port80 := ruleset.ProtocolIs{Protocol: inet.TCP}, ruleset.PortIn{From: 80, To: 80}
+	syn := ruleset.FieldIn{Field: ruleset.FieldTCPFlags, Mask: 2, From: 2, To: 2}
 	cases := map[string]ruleset.Rule{
 		`-p tcp -m comment --comment "a \"b\" -j DROP" -m tcp --dport 80 -j X`: {Terms: []ruleset.Term{tcp, port80, ruleset.Comment(`a "b" -j DROP`)}, Action: ruleset.Jump("X")},
 		`-p tcp --dport 80 -m comment --comment -j -g X`:                       {Terms: []ruleset.Term{tcp, port80, ruleset.Comment("-j")}, Action: ruleset.Goto("X")},
@@ -28,13 +29,13 @@ func TestRules(t *testing.T) {
 		`-j DNAT --to-destination [fd00::1]:8080`:                      {Action: dnat("[fd00::1]:8080")},
 		`-j DNAT --to-destination fd00::1`:                             {Action: dnat("[fd00::1]:0")},
 		`-j DNAT --to-destination 10.0.0.1 --random`:                   {Action: dnat("10.0.0.1:0")},
-		`-j DNAT --to-destination nowhere`:                             {Action: ruleset.Opaque{What: "DNAT to nowhere"}},
+		`-j DNAT --to-destination nowhere`:                             {Action: ruleset.Opaque{What: "target DNAT"}},
 		`-m statistic --mode random --probability 1.00000000000 -j X`:  {Action: ruleset.Jump("X")},
-		`-m set --match-set s dst -j ACCEPT`:                           {Terms: []ruleset.Term{ruleset.InIPSet{Set: "s"}}, Action: ruleset.Accept},
-		`-p tcp -m tcp --tcp-flags SYN SYN -j NFQUEUE --queue-num 100`: {Terms: []ruleset.Term{tcp, ruleset.Opaque{What: "match tcp"}}, Action: ruleset.Opaque{What: "target NFQUEUE"}},
+		`-m set --match-set s dst -j ACCEPT`:                           {Terms: []ruleset.Term{ruleset.InIPSet{Set: "s", Dimensions: 1}}, Action: ruleset.Accept},
+		`-p tcp -m tcp --tcp-flags SYN SYN -j NFQUEUE --queue-num 100`: {Terms: []ruleset.Term{tcp, syn}, Action: ruleset.Queue},
 	}
 	for text, want := range cases {
-		got, err := parser.parse(text, 0)
+		got, err := parser.parse("X", text, 0)
 		if err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s\n got %+v, %v\nwant %+v", text, got, err, want)
 		}

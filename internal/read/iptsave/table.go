@@ -132,6 +132,7 @@ func (l *Listing) Table(id ruleset.TableID, previous *ruleset.Table) (*ruleset.T
 	if previous != nil {
 		d.previous = *previous
 	}
+	d.parser.Family = id.Family
 	d.parser.chain = func(name string) string {
 		if c := d.chains[name]; c != nil {
 			return c.Name()
@@ -183,7 +184,7 @@ func (c *rawChain) Len() int         { return len(c.rules) }
 func (c *rawChain) Sum(i int) uint64 { return xxhash.Sum64String(c.rules[i].text) }
 
 func (c *rawChain) Decode(i int, sum uint64) ruleset.Rule {
-	rule, err := c.parser.parse(c.rules[i].text, sum)
+	rule, err := c.parser.parse(c.name, c.rules[i].text, sum)
 	if line := c.rules[i].line; err != nil && (c.first == nil || line < c.first.Line) {
 		c.first = &LineError{line, err}
 	}

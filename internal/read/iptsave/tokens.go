@@ -92,12 +92,34 @@ type option struct {
 	hasArg, not       bool
 }
 
+func find(options []option, flag string) (option, bool) {
+	if i := slices.IndexFunc(options, func(o option) bool { return o.flag == flag }); i >= 0 {
+		return options[i], true
+	}
+	return option{}, false
+}
+
+// either returns the option with one of two flags, and whether that is the first.
+func either(options []option, first, second string) (o option, isFirst bool) {
+	if o, isFirst = find(options, first); !isFirst {
+		o, _ = find(options, second)
+	}
+	return o, isFirst
+}
+
 // argOf returns a flag's first argument, or "".
 func argOf(options []option, flag string) string {
-	if i := slices.IndexFunc(options, func(o option) bool { return o.flag == flag }); i >= 0 {
-		return options[i].arg
-	}
-	return ""
+	o, _ := find(options, flag)
+	return o.arg
+}
+
+func has(options []option, flag string) bool {
+	_, found := find(options, flag)
+	return found
+}
+
+func hasOnly(options []option, flags ...string) bool {
+	return !slices.ContainsFunc(options, func(o option) bool { return !slices.Contains(flags, o.flag) })
 }
 
 // takesText lists the flags whose argument is free text, which may look like a flag.

@@ -42,7 +42,7 @@ type line struct {
 
 func newLine(r Rule) line {
 	l := line{Rule: r, registers: registers{}}
-	if r.Family != unix.NFPROTO_INET {
+	if r.Family == unix.NFPROTO_IPV4 || r.Family == unix.NFPROTO_IPV6 {
 		l.layer3 = r.Family
 	}
 	return l

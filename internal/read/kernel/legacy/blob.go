@@ -10,7 +10,7 @@ import (
 
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/read/kernel/nft"
+	"proxyhealth_exporter/internal/read/xtables"
 )
 
 const (
@@ -18,7 +18,7 @@ const (
 	extensionHeader = 32 // struct xt_entry_match, and struct xt_entry_target
 
 	// The standard target holds one of these, or the offset to jump to.
-	verdictDrop, verdictAccept, verdictReturn = -1, -2, -5
+	verdictDrop, verdictAccept, verdictQueue, verdictReturn = -1, -2, -4, -5
 )
 
 var errMalformedBlob = errors.New("the kernel's table is not laid out as expected")
@@ -37,10 +37,10 @@ type entry struct {
 	matchesAt, targetAt int32
 }
 
-func (e entry) fixed() []byte         { return e.bytes[:e.matchesAt] }
-func (e entry) target() nft.Extension { return splitExtension(e.bytes[e.targetAt:]) }
-func (e entry) targetName() []byte    { return e.bytes[e.targetAt+2:] }
-func (e entry) payload() []byte       { return e.bytes[e.targetAt+extensionHeader:] }
+func (e entry) fixed() []byte             { return e.bytes[:e.matchesAt] }
+func (e entry) target() xtables.Extension { return splitExtension(e.bytes[e.targetAt:]) }
+func (e entry) targetName() []byte        { return e.bytes[e.targetAt+2:] }
+func (e entry) payload() []byte           { return e.bytes[e.targetAt+extensionHeader:] }
 
 // entryAt returns false unless a whole entry starts at an offset.
 func (b *blob) entryAt(offset int) (entry, bool) {
@@ -61,14 +61,14 @@ func text(b []byte) []byte {
 	return before
 }
 
-func splitExtension(b []byte) nft.Extension {
+func splitExtension(b []byte) xtables.Extension {
 	const revision = extensionHeader - 1
-	return nft.Extension{Name: text(b[2:revision]), Revision: b[revision], Payload: b[extensionHeader:]}
+	return xtables.Extension{Name: text(b[2:revision]), Revision: b[revision], Payload: b[extensionHeader:]}
 }
 
 // allMatches relies on the kernel, which has checked their sizes.
-func (e entry) allMatches() iter.Seq[nft.Extension] {
-	return func(yield func(nft.Extension) bool) {
+func (e entry) allMatches() iter.Seq[xtables.Extension] {
+	return func(yield func(xtables.Extension) bool) {
 		for rest := e.bytes[e.matchesAt:e.targetAt]; len(rest) >= extensionHeader; {
 			size := int(binary.NativeEndian.Uint16(rest))
 			if size < extensionHeader || size > len(rest) || !yield(splitExtension(rest[:size])) {

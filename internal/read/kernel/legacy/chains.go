@@ -8,7 +8,7 @@ import (
 
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/read/kernel/nft"
+	"proxyhealth_exporter/internal/read/xtables"
 )
 
 // layout is a blob divided into chains. It lasts as long as the blob, and its slices can then serve the next.
@@ -18,7 +18,7 @@ type layout struct {
 	starts  []int32
 	chains  []chain
 	sorted  []*chain
-	decoder nft.ExtensionDecoder
+	builder xtables.Builder
 }
 
 // chain is a [dataplane.RawChain] in the kernel's form.
@@ -72,7 +72,7 @@ func (l *layout) divide(b *blob, previous *ruleset.Table) error {
 }
 
 // forgetBlob lets the layout outlive a blob whose memory is about to be unmapped.
-func (l *layout) forgetBlob() { l.blob, l.decoder = nil, nft.ExtensionDecoder{} }
+func (l *layout) forgetBlob() { l.blob, l.builder = nil, xtables.Builder{} }
 
 func shareName(name []byte, previous *ruleset.Table) string {
 	if previous != nil {

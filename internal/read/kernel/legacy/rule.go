@@ -3,15 +3,16 @@ package legacy
 import (
 	"encoding/binary"
 	"fmt"
-	"net"
 	"net/netip"
+	"slices"
 
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/xtables"
 )
 
 // The IPT_INV_* flags, which IPv6 shares.
-const invertIn, invertOut, invertSrc, invertDst, invertProtocol = 0x01, 0x02, 0x08, 0x10, 0x40
+const invertIn, invertOut, invertSrc, invertDst, invertFragment, invertProtocol = 1, 2, 8, 0x10, 0x20, 0x40
 
 // header is struct ipt_ip or struct ip6t_ip6, with which an entry starts.
 type header struct {
@@ -20,8 +21,8 @@ type header struct {
 	protocol                   inet.Protocol
 	inverted                   byte
 	isGoto                     bool
-	// other is set for a test of fragments or of the traffic class.
-	other bool
+	// Only IPv4 can test for a fragment here, and only IPv6 the traffic class.
+	fragment, class bool
 }
 
 func splitHeader(f inet.Family, b []byte) (h header) {
@@ -36,10 +37,10 @@ func splitHeader(f inet.Family, b []byte) (h header) {
 	h.protocol = inet.Protocol(binary.NativeEndian.Uint16(take(2)))
 	if f == inet.IPv4 {
 		const fragment, isGoto = 1, 2
-		h.other, h.isGoto, h.inverted = b[0]&fragment != 0, b[0]&isGoto != 0, b[1]
+		h.fragment, h.isGoto, h.inverted = b[0]&fragment != 0, b[0]&isGoto != 0, b[1]
 	} else {
 		const class, isGoto = 2, 4
-		h.other, h.isGoto, h.inverted = b[1]&class != 0, b[1]&isGoto != 0, b[2]
+		h.class, h.isGoto, h.inverted = b[1]&class != 0, b[1]&isGoto != 0, b[2]
 	}
 	return h
 }
@@ -47,26 +48,31 @@ func splitHeader(f inet.Family, b []byte) (h header) {
 // Decode never fails: what it can't read becomes an [ruleset.Opaque].
 func (c *chain) Decode(i int, sum uint64) ruleset.Rule {
 	e, offset := c.rule(i)
-	h, d := splitHeader(c.layout.family, e.fixed()), &c.layout.decoder
+	h, d := splitHeader(c.layout.family, e.fixed()), &c.layout.builder
 	d.Begin(c.layout.family, sum)
-	d.Add(addressTerm(ruleset.Src, h.src, h.srcMask, h.inverted&invertSrc != 0))
-	d.Add(addressTerm(ruleset.Dst, h.dst, h.dstMask, h.inverted&invertDst != 0))
+	d.Add(addressTerm(ruleset.FieldSrc, h.src, h.srcMask, h.inverted&invertSrc != 0))
+	d.Add(addressTerm(ruleset.FieldDst, h.dst, h.dstMask, h.inverted&invertDst != 0))
 	d.Add(interfaceTerm(false, h.in, h.inMask, h.inverted&invertIn != 0))
 	d.Add(interfaceTerm(true, h.out, h.outMask, h.inverted&invertOut != 0))
-	d.Add(protocolTerm(h.protocol, h.inverted&invertProtocol != 0))
-	if h.other {
-		d.Add(ruleset.Opaque{What: "option -f"})
+	if h.protocol != 0 {
+		d.Add(ruleset.ProtocolIs{Protocol: h.protocol, Not: h.inverted&invertProtocol != 0})
+	}
+	if h.fragment {
+		d.Always(h.inverted&invertFragment != 0)
+	}
+	if h.class {
+		d.Opaque("the traffic class")
 	}
 	for m := range e.allMatches() {
 		d.Match(m)
 	}
 	switch verdict, standard := e.verdict(); {
 	case !standard:
-		d.Target(e.target())
+		d.Target(e.target(), c.name)
 	case verdict != offset+len(e.bytes): // which is how a rule without a target goes on
 		d.Act(c.layout.action(verdict, h.isGoto))
 	}
-	return d.End()
+	return d.End(string(d.Comment))
 }
 
 func (l *layout) action(verdict int, isGoto bool) ruleset.Action {
@@ -75,6 +81,8 @@ func (l *layout) action(verdict int, isGoto bool) ruleset.Action {
 		return ruleset.Accept
 	case verdict == verdictDrop:
 		return ruleset.Drop
+	case verdict == verdictQueue:
+		return ruleset.Queue
 	case verdict == verdictReturn:
 		return ruleset.Return
 	case chain == "":
@@ -86,36 +94,18 @@ func (l *layout) action(verdict int, isGoto bool) ruleset.Action {
 	}
 }
 
-func addressTerm(side ruleset.Side, raw, mask []byte, not bool) ruleset.Term {
+func addressTerm(f ruleset.Field, raw, mask []byte, not bool) ruleset.Term {
+	if slices.Max(mask) == 0 && !not {
+		return nil
+	}
 	addr, _ := netip.AddrFromSlice(raw)
-	switch ones, bits := net.IPMask(mask).Size(); {
-	case bits == 0:
-		maskAddr, _ := netip.AddrFromSlice(mask)
-		return ruleset.Opaque{What: fmt.Sprintf("address %v/%v", addr, maskAddr)}
-	case ones == 0 && !not:
-		return nil
-	default:
-		return ruleset.NewAddrIn(netip.PrefixFrom(addr, ones), side, not)
-	}
+	return xtables.Network(f, addr, mask, not)
 }
 
-// interfaceTerm goes by the mask, which covers a whole name's terminator too.
 func interfaceTerm(out bool, raw, mask []byte, not bool) ruleset.Term {
-	name, masked := text(raw), len(text(mask))
-	if masked == 0 && !not {
+	if mask[0] == 0 && !not {
 		return nil
 	}
-	return ruleset.OnInterface{
-		Name: string(name[:min(len(name), masked)]), Prefix: masked <= len(name), Out: out, Not: not,
-	}
-}
-
-func protocolTerm(p inet.Protocol, not bool) ruleset.Term {
-	switch {
-	case p == inet.TCP || p == inet.UDP || p == inet.SCTP:
-		return ruleset.ProtocolIs{Protocol: p, Not: not}
-	case p == 0 || not:
-		return nil
-	}
-	return ruleset.Never{} // some protocol that no Service has
+	name, prefix := xtables.InterfaceName(raw, mask)
+	return ruleset.OnInterface{Name: name, Prefix: prefix, Out: out, Not: not}
 }

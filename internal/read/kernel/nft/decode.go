@@ -1,20 +1,22 @@
 package nft
 
 import (
-	"bytes"
 	"fmt"
 
 	"github.com/cespare/xxhash/v2"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kernel/nfnl"
+	"proxyhealth_exporter/internal/read/xtables"
 )
 
 const maxDecoded = 256
+
+// inverted is the flag that negates a limit, a quota, a count of connections or an addition to a set.
+const inverted = 1
 
 // setFinder returns the set that a rule names, or nil, and whether it is anonymous.
 type setFinder func(name string) (set *ruleset.Set, anonymous bool)
@@ -68,8 +70,10 @@ func (m ruleMessage) sum() (sum uint64, usesSet bool) {
 	for _, e := range m.exprs.All() {
 		name, data := splitExpr(e)
 		switch string(name) {
-		case "counter":
+		case "counter", "last":
 			continue
+		case "quota":
+			sum = mix(mix(sum, data.Find(unix.NFTA_QUOTA_BYTES).Uint()), data.Find(unix.NFTA_QUOTA_FLAGS).Uint()&inverted)
 		case "lookup":
 			// An anonymous set has a new name at each rewrite; decoding adds what it holds.
 			usesSet = true
@@ -100,21 +104,26 @@ func comment(tlv []byte) []byte {
 // decoder turns nf_tables' register machine into terms, by noting what each
 // register would hold rather than running the rule.
 type decoder struct {
-	family inet.Family
-	// familyKnown is false in an inet table until the rule has tested the family.
-	familyKnown bool
-	sets        setFinder
-	regs        registers
-	rule        ruleset.Rule
-	comment     []byte
-
-	// These carry over from rule to rule. decoded holds recent expressions by
-	// their bytes, since most are the same in every rule.
+	xtables.Builder
+	progress
+	// decoded holds recent expressions by their bytes, since most are the same in every rule.
 	decoded map[string]expr.Any
-	pool    dataplane.Pool
-	room    []ruleset.Term
-	// mapped is set while a map's result waits for the NAT that consumes it.
+}
+
+// progress is what is known part of the way through a rule.
+type progress struct {
+	layer ruleset.Layer
+	chain []byte
+	sets  setFinder
+	regs  registers
+	// familyKnown is false in a table for both families until the rule has tested the family.
+	familyKnown bool
+	// protocol is zero until the rule has tested it.
+	protocol inet.Protocol
+	// mapped is set while a map's result waits for the statement that consumes it.
 	mapped bool
+	// unknown names the last thing that was loaded and not understood.
+	unknown string
 }
 
 // decode never fails: what it can't read becomes an [ruleset.Opaque].
@@ -122,65 +131,77 @@ func (d *decoder) decode(table ruleset.TableID, m ruleMessage, sum uint64, sets 
 	if d.decoded == nil {
 		d.decoded = map[string]expr.Any{}
 	}
-	*d = decoder{
-		family: table.Family, familyKnown: !table.Dual, sets: sets, comment: comment(m.userData),
-		rule: ruleset.Rule{Sum: sum, Terms: d.room[:0]}, pool: d.pool, decoded: d.decoded,
-	}
+	d.Begin(table.Family, sum)
+	d.Comment = comment(m.userData)
+	d.progress = progress{layer: table.Layer, chain: m.chain, sets: sets, familyKnown: !table.Dual}
 	if !m.exprs.Valid() {
-		d.act(ruleset.Opaque{What: "a truncated rule"})
+		d.Act(ruleset.Opaque{What: "a truncated rule"})
 	}
 	for _, e := range m.exprs.All() {
-		d.expression(splitExpr(e))
+		if name, data := splitExpr(e); d.Rule.Action == nil {
+			d.expression(name, data)
+		} else {
+			d.afterAction(name)
+		}
 	}
 	if d.mapped {
-		d.opaque("a map lookup")
+		d.Opaque("a map lookup")
 	}
-	d.room = d.rule.Terms
-	return d.pool.Finish(d.rule, string(d.comment))
+	return d.End(string(d.Comment))
 }
 
-func (d *decoder) add(t ruleset.Term) {
-	if t != nil {
-		d.rule.Terms = append(d.rule.Terms, t)
-	}
-}
-
-func (d *decoder) opaque(what string) { d.add(ruleset.Opaque{What: what}) }
-
-func (d *decoder) act(a ruleset.Action) {
-	if d.rule.Action == nil && a != ruleset.Continue {
-		d.rule.Action = a
+// afterAction takes an expression that follows the action. It only runs if that is a map which says "continue".
+func (d *decoder) afterAction(name []byte) {
+	switch d.Rule.Action.(type) {
+	case *ruleset.Dispatch, *ruleset.Pick:
+		if string(name) != "counter" && string(name) != "log" {
+			d.Rule.Action = ruleset.Opaque{What: "a statement after a verdict map"}
+		}
 	}
 }
 
 func (d *decoder) expression(name []byte, data nfnl.Attrs) {
 	switch string(name) {
-	case "counter", "log", "notrack", "last", "objref", "flow_offload", "dup":
+	case "counter", "log", "last", "flow_offload", "dup":
 	case "limit", "quota", "connlimit":
-		d.opaque("expression " + string(name))
-	case "rt", "socket", "osf", "xfrm", "hash", "exthdr", "tunnel", "inner":
+		d.Add(limit(name, data))
+	case "rt", "socket", "osf", "xfrm", "hash", "tunnel", "inner":
 		// These load a register, and which one takes decoding to learn.
 		d.regs = registers{}
+		d.unknown = "expression " + string(name)
+	case "fwd", "tproxy", "synproxy":
+		d.Act(ruleset.Opaque{What: string(name)})
+	case "notrack":
+		d.Add(ruleset.Track{Skip: true})
+	case "reject":
+		d.Act(ruleset.Reject)
+	case "queue":
+		d.Act(ruleset.Queue)
+	case "masq":
+		d.toNode("MASQUERADE", data)
+	case "redir":
+		d.toNode("REDIRECT", data)
 	case "byteorder":
 		d.byteOrder(data)
-	case "reject":
-		d.act(ruleset.Reject)
-	case "masq":
-		d.act(ruleset.SNAT{})
 	case "immediate":
 		d.immediate(data)
 	case "cmp":
 		// Every endpoint has one of its own, on which the library would spend a tenth of a start's garbage.
-		d.compare(&expr.Cmp{
-			Op: expr.CmpOp(data.Find(unix.NFTA_CMP_OP).Uint()), Register: uint32(data.Find(unix.NFTA_CMP_SREG).Uint()),
-			Data: data.Find(unix.NFTA_CMP_DATA).Find(unix.NFTA_DATA_VALUE),
-		})
+		v := d.regs.load(register(data, unix.NFTA_CMP_SREG))
+		op := expr.CmpOp(data.Find(unix.NFTA_CMP_OP).Uint())
+		d.compare(v, op, data.Find(unix.NFTA_CMP_DATA).Find(unix.NFTA_DATA_VALUE))
 	case "ct":
 		d.conntrack(data)
+	case "exthdr":
+		d.option(data)
+	case "objref":
+		d.object(data)
+	case "dynset":
+		d.dynset(data)
 	case "match":
-		d.match(data)
+		d.Match(splitExtension(data))
 	case "target":
-		d.target(data)
+		d.Target(splitExtension(data), string(d.chain))
 	default:
 		d.library(name, data)
 	}
@@ -204,19 +225,30 @@ func (d *decoder) library(name []byte, data nfnl.Attrs) {
 		ok = with(d, data, d.between)
 	case "lookup":
 		ok = with(d, data, d.lookup)
-	case "dynset":
-		ok = with(d, data, d.dynset)
 	case "nat":
 		ok = with(d, data, d.nat)
-	case "redir":
-		ok = with(d, data, d.redirect)
 	}
 	if !ok {
-		d.regs = registers{}
 		what := ruleset.Opaque{What: "expression " + string(name)}
-		d.add(what)
-		d.act(what)
+		d.Add(what)
+		d.Act(what)
 	}
+}
+
+// splitExtension reads a match or a target that iptables-nft wrote. Both kinds number their attributes alike.
+func splitExtension(data nfnl.Attrs) xtables.Extension {
+	var e xtables.Extension
+	for typ, a := range data.All() {
+		switch typ {
+		case unix.NFTA_MATCH_NAME:
+			e.Name = a.Text()
+		case unix.NFTA_MATCH_REV:
+			e.Revision = uint8(a.Uint())
+		case unix.NFTA_MATCH_INFO:
+			e.Payload = a
+		}
+	}
+	return e
 }
 
 // with decodes data as an E and hands it to use, which must not change it.
@@ -227,7 +259,7 @@ func with[E any, P interface {
 	e, ok := d.decoded[string(data)].(P)
 	if !ok {
 		e = new(E)
-		if guard(func() error { return expr.Unmarshal(protoOf(d.family), data, e) }) != nil {
+		if guard(func() error { return expr.Unmarshal(protoOf(d.Family), data, e) }) != nil {
 			return false
 		}
 		if len(d.decoded) >= maxDecoded {
@@ -261,12 +293,11 @@ func protoOf(f inet.Family) uint8 {
 func (d *decoder) immediate(data nfnl.Attrs) {
 	payload := data.Find(unix.NFTA_IMMEDIATE_DATA)
 	if v := payload.Find(unix.NFTA_DATA_VERDICT); v != nil {
-		d.act(verdict(v))
+		d.Act(verdict(v))
 		return
 	}
 	constant := payload.Find(unix.NFTA_DATA_VALUE)
-	reg := uint32(data.Find(unix.NFTA_IMMEDIATE_DREG).Uint())
-	d.regs.store(reg, value{kind: kindConstant, size: len(constant), data: constant})
+	d.regs.store(register(data, unix.NFTA_IMMEDIATE_DREG), constantOf(constant))
 }
 
 func verdict(v nfnl.Attrs) ruleset.Action {
@@ -279,6 +310,8 @@ func verdict(v nfnl.Attrs) ruleset.Action {
 		return ruleset.Accept
 	case expr.VerdictDrop:
 		return ruleset.Drop
+	case expr.VerdictQueue:
+		return ruleset.Queue
 	case expr.VerdictReturn:
 		return ruleset.Return
 	case expr.VerdictContinue, expr.VerdictBreak:
@@ -291,33 +324,3 @@ func verdict(v nfnl.Attrs) ruleset.Action {
 		return ruleset.Opaque{What: fmt.Sprintf("verdict %d", kind)}
 	}
 }
-
-// conntrack is read here because the library fails on a direction attribute.
-func (d *decoder) conntrack(data nfnl.Attrs) {
-	dest := data.Find(unix.NFTA_CT_DREG)
-	if dest == nil {
-		return // sets a conntrack field
-	}
-	switch reg := uint32(dest.Uint()); data.Find(unix.NFTA_CT_KEY).Uint() {
-	case unix.NFT_CT_STATE:
-		d.regs.store(reg, value{kind: kindState, size: 4})
-	case unix.NFT_CT_STATUS:
-		d.regs.store(reg, value{kind: kindStatus, size: 4})
-	default:
-		d.regs.store(reg, value{size: 16})
-	}
-}
-
-// byteOrder is read here because the library can't decode it. nft swaps a random number's bytes
-// to look it up among ranges.
-func (d *decoder) byteOrder(data nfnl.Attrs) {
-	v := d.regs.load(uint32(data.Find(unix.NFTA_BYTEORDER_SREG).Uint()))
-	if v.kind == kindRandom && data.Find(unix.NFTA_BYTEORDER_SIZE).Uint() == 4 {
-		v.kind = kindRandomSwapped
-	} else {
-		v = value{size: int(min(data.Find(unix.NFTA_BYTEORDER_LEN).Uint(), 64))}
-	}
-	d.regs.store(uint32(data.Find(unix.NFTA_BYTEORDER_DREG).Uint()), v)
-}
-
-func isZero(b []byte) bool { return len(bytes.TrimLeft(b, "\x00")) == 0 }

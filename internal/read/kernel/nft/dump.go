@@ -3,6 +3,7 @@ package nft
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -97,7 +98,7 @@ func (c *connection) list() error {
 
 // listAll asks for one family at a time, since the kernel's work grows with the square of a list's length.
 func (c *connection) listAll(typ int) error {
-	for _, family := range []uint8{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6, unix.NFPROTO_INET} {
+	for _, family := range slices.Sorted(maps.Keys(savedFamilies())) {
 		err := c.queries.Dump(request(typ, family, nil), func(m nfnl.Message) error {
 			c.observe(m)
 			return c.apply(m, false)

@@ -116,13 +116,15 @@ func (s *state) apply(m nfnl.Message, isEvent bool) error {
 		delete(s.tables, t.id)
 		s.last = nil
 	case unix.NFT_MSG_NEWCHAIN:
-		c := decodeChain(m.Attrs)
+		c := decodeChain(t.id, m.Attrs)
 		if isEvent && t.renamed(c) {
 			return fmt.Errorf("%w: a chain was renamed to %q", errOutOfStep, c.Name)
 		}
 		t.putChain(c, isEvent)
 	case unix.NFT_MSG_DELCHAIN, msgDestroyChain:
-		t.deleteChain(string(m.Attrs.Find(unix.NFTA_CHAIN_NAME).Text()))
+		if c := decodeChain(t.id, m.Attrs); !t.detach(c) {
+			t.deleteChain(c.Name)
+		}
 	case unix.NFT_MSG_NEWSET:
 		name, set, anonymous := decodeSet(m.Attrs)
 		t.putSet(name, set, anonymous, isEvent)

@@ -1,58 +1,59 @@
 package nft
 
 import (
-	"cmp"
-	"encoding/binary"
+	"bytes"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/cespare/xxhash/v2"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/kernel/nfnl"
 )
 
-// fields reads a key of keyLen bytes out of the registers, or returns nil.
-func (d *decoder) fields(reg uint32, keyLen int) []ruleset.Field {
-	var fields []ruleset.Field
-	for at, left := word(reg), words(keyLen); left > 0; {
-		v := d.regs.at(at)
-		switch {
-		case !v.plain() || words(v.size) > left:
-			return nil
-		case v.kind == kindAddr && v.size == d.addrLen() && v.side == ruleset.Dst:
-			fields = append(fields, ruleset.FieldDst)
-		case v.kind == kindAddr && v.size == d.addrLen():
-			fields = append(fields, ruleset.FieldSrc)
-		case v.kind == kindProtocol:
-			fields = append(fields, ruleset.FieldProtocol)
-		case v.kind == kindPort:
-			fields = append(fields, ruleset.FieldPort)
-		default:
-			return nil
+// maxSwapped is the number of fields that [ruleset.KeyForm.Swapped] has bits for.
+const maxSwapped = 8
+
+// key reads a key of keyLen bytes out of the registers. It has no fields if it can't be read.
+func (d *decoder) key(reg uint32, keyLen int) ruleset.Lookup {
+	var (
+		key  ruleset.Lookup
+		form ruleset.KeyForm
+		mask []byte
+	)
+	for at := 0; at < words(keyLen); {
+		v := d.regs.at(word(reg) + at)
+		swapped := v.host != v.field.HostEndian()
+		if v.kind != kindField || v.size != v.field.Size(d.AddrLen()) || 4*at+v.size > keyLen || !isZero(v.xor) ||
+			swapped && (v.host || len(key.Fields) >= maxSwapped) || !d.knowsBits(&v) {
+			return ruleset.Lookup{}
 		}
-		at, left = at+words(v.size), left-words(v.size)
+		if swapped {
+			form.Swapped |= 1 << len(key.Fields)
+			v.mask = swap(v.mask)
+		}
+		if !v.plain() {
+			if mask == nil {
+				mask = bytes.Repeat([]byte{0xff}, keyLen)
+			}
+			copy(mask[4*at:], v.mask)
+		}
+		key.Fields = append(key.Fields, v.field)
+		at += words(v.size)
 	}
-	return fields
+	if form.Mask = string(mask); form != (ruleset.KeyForm{}) {
+		key.Form = new(form)
+	}
+	return key
 }
 
-// soleField reads the keys with which firewalls sort packets, or returns nil.
-func soleField(v value, keyLen int) []ruleset.Field {
-	switch {
-	case !v.plain() || v.size != keyLen:
-	case v.kind == kindState:
-		return []ruleset.Field{ruleset.FieldState}
-	case v.kind == kindInterfaceName && v.side == ruleset.Src:
-		return []ruleset.Field{ruleset.FieldInName}
-	case v.kind == kindInterfaceName:
-		return []ruleset.Field{ruleset.FieldOutName}
-	}
-	return nil
-}
-
-func onlySource(fields []ruleset.Field) bool {
-	return len(fields) == 1 && fields[0] == ruleset.FieldSrc
+// oneAddress reports whether a key is the packet's whole source or destination, and which.
+func oneAddress(key ruleset.Lookup) (byDst, ok bool) {
+	ok = len(key.Fields) == 1 && key.Form == nil && key.ByAddress()
+	return ok && key.Fields[0] == ruleset.FieldDst, ok
 }
 
 func (d *decoder) lookup(e *expr.Lookup) {
@@ -61,61 +62,83 @@ func (d *decoder) lookup(e *expr.Lookup) {
 	if anonymous {
 		ref = ruleset.SetRef{Inline: set}
 	}
-	d.rule.Sum = mix(d.rule.Sum, sumOfSet(ref))
+	d.Rule.Sum = mix(d.Rule.Sum, sumOfSet(ref))
 
-	var fields []ruleset.Field
+	var key ruleset.Lookup
 	if set != nil {
-		fields = d.fields(e.SourceRegister, set.KeyLen)
+		key = d.key(e.SourceRegister, set.KeyLen)
 	}
-	if fields == nil && anonymous {
-		fields = soleField(d.regs.load(e.SourceRegister), set.KeyLen)
-	}
+	key.Set = ref
 	if !e.IsDestRegSet {
-		switch {
-		case fields != nil && !set.Dynamic:
-			d.add(&ruleset.InSet{Lookup: ruleset.Lookup{Fields: fields, Set: ref}, Not: e.Invert})
-		case onlySource(fields) && !e.Invert:
-			d.add(ruleset.Recall{List: e.SetName})
-		default:
-			d.opaque("a lookup in set " + e.SetName)
-		}
+		d.membership(key, set, e.Invert)
 		return
 	}
-
-	var action ruleset.Action
-	switch key := d.regs.load(e.SourceRegister); {
-	case set == nil || set.Dynamic:
-		action = ruleset.Opaque{What: "a lookup in map " + e.SetName}
-	case fields != nil:
-		action = &ruleset.Dispatch{Lookup: ruleset.Lookup{Fields: fields, Set: ref}}
-	case key.plain() && set.KeyLen == 4 &&
-		(key.kind == kindRandom && !set.Interval || key.kind == kindRandomSwapped && set.Interval):
-		pick := *key.action.(*ruleset.Pick)
-		pick.Set = ref
-		action = &pick
-	default:
-		action = d.sharedPick(e, set, ref)
+	action := d.mapAction(e.SourceRegister, key, set)
+	if action == nil {
+		action = d.opaqueLookup("map", ref)
 	}
 	if e.DestRegister == unix.NFT_REG_VERDICT {
-		d.act(action)
+		d.Act(action)
 		return
 	}
 	d.mapped = true
-	d.regs.store(e.DestRegister, value{kind: kindMapped, size: d.addrLen() + 4, action: action})
+	d.regs.store(e.DestRegister, value{kind: kindMapped, size: d.AddrLen() + 4, source: action})
 }
 
-// sharedPick reads a lookup whose key is fields of the packet's destination and then a random number.
-func (d *decoder) sharedPick(e *expr.Lookup, set *ruleset.Set, ref ruleset.SetRef) ruleset.Action {
-	const numberLen = 4
-	fields := d.fields(e.SourceRegister, set.KeyLen-numberLen)
-	number := d.regs.at(word(e.SourceRegister) + words(set.KeyLen-numberLen))
-	if set.KeyLen <= numberLen || fields == nil || slices.Contains(fields, ruleset.FieldSrc) || set.Interval ||
-		number.kind != kindRandom || !number.plain() {
-		return ruleset.Opaque{What: "a lookup in map " + e.SetName}
+// opaqueLookup names an anonymous set by its key, since its own name changes at each rewrite.
+func (d *decoder) opaqueLookup(kind string, ref ruleset.SetRef) ruleset.Opaque {
+	if ref.Inline != nil {
+		return ruleset.Opaque{What: d.unknownName() + " in a " + kind}
 	}
-	pick := *number.action.(*ruleset.Pick)
-	pick.Lookup = ruleset.Lookup{Fields: append(fields, ruleset.FieldNumber), Set: ref}
+	return ruleset.Opaque{What: "a lookup in " + kind + " " + ref.Name}
+}
+
+func (d *decoder) membership(key ruleset.Lookup, set *ruleset.Set, not bool) {
+	switch byDst, isAddress := oneAddress(key); {
+	case key.Fields != nil && !set.Recent:
+		d.Add(&ruleset.InSet{Lookup: key, Not: not})
+	case isAddress:
+		d.Add(ruleset.Recall{List: key.Set.Name, ByDst: byDst, Not: not})
+	case slices.Contains(key.Fields, ruleset.FieldSrc):
+		d.Add(ruleset.Ordinary{What: "list of recent clients", Passes: not})
+	default:
+		d.Add(d.opaqueLookup("set", key.Set))
+	}
+	if set != nil && !not {
+		d.Add(set.Limit)
+	}
+}
+
+// mapAction returns the action that takes a map's value, or nil.
+func (d *decoder) mapAction(reg uint32, key ruleset.Lookup, set *ruleset.Set) ruleset.Action {
+	const numberLen = 4
+	switch {
+	case set == nil || set.Recent || set.Limit != nil:
+		return nil
+	case key.Fields != nil:
+		return &ruleset.Dispatch{Lookup: key}
+	case set.KeyLen < numberLen:
+		return nil
+	}
+	// The key may be a random number, perhaps after fields of the packet's destination.
+	number := d.regs.at(word(reg) + (set.KeyLen-numberLen)/4)
+	if number.kind != kindRandom || !number.plain() || number.host == set.Interval {
+		return nil
+	}
+	pick := *number.source.(*ruleset.Pick)
+	if set.KeyLen > numberLen {
+		pick.Lookup = d.key(reg, set.KeyLen-numberLen)
+		if pick.Fields == nil || pick.Form != nil || set.Interval || slices.ContainsFunc(pick.Fields, isNoDestination) {
+			return nil
+		}
+		pick.Fields = append(pick.Fields, ruleset.FieldNumber)
+	}
+	pick.Set = key.Set
 	return &pick
+}
+
+func isNoDestination(f ruleset.Field) bool {
+	return f != ruleset.FieldDst && f != ruleset.FieldProtocol && f != ruleset.FieldPort
 }
 
 func sumOfSet(ref ruleset.SetRef) uint64 {
@@ -141,59 +164,26 @@ func sumOfSet(ref ruleset.SetRef) uint64 {
 	return sum
 }
 
-func (d *decoder) dynset(e *expr.Dynset) {
-	const opDelete = 2 // NFT_DYNSET_OP_DELETE
-	set, _ := d.sets(e.SetName)
+// dynset reads a change to a set. It is a meter if the elements have a limit, from the rule or from the set.
+func (d *decoder) dynset(data nfnl.Attrs) {
+	const opDelete, attrExpressions = 2, 10 // NFT_DYNSET_OP_DELETE, NFTA_DYNSET_EXPRESSIONS
+	name := string(data.Find(unix.NFTA_DYNSET_SET_NAME).Text())
 	switch {
-	case len(e.Exprs) > 0 || e.Invert:
-		d.opaque("a meter")
-	case set != nil && e.Operation != opDelete && onlySource(d.fields(e.SrcRegKey, set.KeyLen)):
-		d.add(ruleset.Remember{List: e.SetName, For: e.Timeout})
-	}
-}
-
-func (d *decoder) nat(e *expr.NAT) {
-	if e.Type != expr.NATTypeDestNAT {
-		d.act(ruleset.SNAT{})
+	case data.Find(unix.NFTA_DYNSET_OP).Uint() == opDelete:
+		return
+	case data.Find(unix.NFTA_DYNSET_FLAGS).Uint()&inverted != 0:
+		d.Opaque("a test that set " + name + " is full")
 		return
 	}
-	if !d.familyKnown && (e.Family == unix.NFPROTO_IPV4 || e.Family == unix.NFPROTO_IPV6) {
-		d.add(d.equality(value{kind: kindFamily, size: 1}, []byte{byte(e.Family)}, false))
+	meter := elementLimit(data.Find(unix.NFTA_DYNSET_EXPR), data.Find(attrExpressions))
+	if set, anonymous := d.sets(name); set != nil && !anonymous {
+		if byDst, ok := oneAddress(d.key(register(data, unix.NFTA_DYNSET_SREG_KEY), set.KeyLen)); ok {
+			timeout := time.Duration(data.Find(unix.NFTA_DYNSET_TIMEOUT).Uint()) * time.Millisecond
+			d.Add(ruleset.Remember{List: name, For: timeout, ByDst: byDst})
+		}
+		if meter == nil {
+			meter = set.Limit
+		}
 	}
-	addr := d.regs.load(e.RegAddrMin)
-	from, fromKnown := d.destination(e.RegAddrMin, e.RegProtoMin)
-	to, toKnown := d.destination(cmp.Or(e.RegAddrMax, e.RegAddrMin), cmp.Or(e.RegProtoMax, e.RegProtoMin))
-	_, portKnown := d.port(e.RegProtoMin)
-	portMapped := e.RegProtoMin == 0 || !portKnown && word(e.RegProtoMin) == word(e.RegAddrMin)+words(d.addrLen())
-	isRange := cmp.Or(e.RegAddrMax, e.RegAddrMin) != e.RegAddrMin
-	switch {
-	case addr.kind == kindMapped && addr.plain() && portMapped && !isRange:
-		d.mapped = false
-		d.act(addr.action)
-	case fromKnown && toKnown:
-		d.act(ruleset.Translation(from, to))
-	default:
-		d.act(ruleset.Opaque{What: "a computed DNAT"})
-	}
-}
-
-// destination reads a constant address and port. Register 0 stands for none.
-func (d *decoder) destination(addrReg, portReg uint32) (netip.AddrPort, bool) {
-	v := d.regs.load(addrReg)
-	addr, ok := netip.AddrFromSlice(v.data)
-	port, portKnown := d.port(portReg)
-	return netip.AddrPortFrom(addr, port), portKnown && (addrReg == 0 || ok && v.plain())
-}
-
-// port reads a constant port. Register 0 stands for none, which is port 0.
-func (d *decoder) port(reg uint32) (uint16, bool) {
-	if v := d.regs.load(reg); v.kind == kindConstant && len(v.data) >= 2 {
-		return binary.BigEndian.Uint16(v.data), true
-	}
-	return 0, reg == 0
-}
-
-func (d *decoder) redirect(e *expr.Redir) {
-	port, _ := d.port(e.RegisterProtoMin)
-	d.act(ruleset.DNAT(netip.AddrPortFrom(netip.Addr{}, port)))
+	d.Add(meter)
 }

@@ -30,6 +30,10 @@ func tableID(family uint8, name string) (ruleset.TableID, bool) {
 		id.Family = inet.IPv6
 	case unix.NFPROTO_INET:
 		id.Dual = true
+	case unix.NFPROTO_NETDEV:
+		id.Dual, id.Layer = true, ruleset.LayerNetDev
+	case unix.NFPROTO_BRIDGE:
+		id.Dual, id.Layer = true, ruleset.LayerBridge
 	default:
 		return id, false
 	}
@@ -37,37 +41,73 @@ func tableID(family uint8, name string) (ruleset.TableID, bool) {
 }
 
 func protoOfTable(id ruleset.TableID) uint8 {
-	if id.Dual {
+	switch {
+	case id.Layer == ruleset.LayerNetDev:
+		return unix.NFPROTO_NETDEV
+	case id.Layer == ruleset.LayerBridge:
+		return unix.NFPROTO_BRIDGE
+	case id.Dual:
 		return unix.NFPROTO_INET
 	}
 	return protoOf(id.Family)
 }
 
 // decodeChain returns the chain without its rules.
-func decodeChain(attrs nfnl.Attrs) ruleset.Chain {
+func decodeChain(table ruleset.TableID, attrs nfnl.Attrs) ruleset.Chain {
 	c := ruleset.Chain{
 		Name:    string(attrs.Find(unix.NFTA_CHAIN_NAME).Text()),
 		Handles: ruleset.NewHandles(attrs.Find(unix.NFTA_CHAIN_HANDLE).Uint(), nil),
 	}
 	hook := attrs.Find(unix.NFTA_CHAIN_HOOK)
-	if n := hook.Find(unix.NFTA_HOOK_HOOKNUM).Uint(); hook != nil && n < uint64(ruleset.HookCount) {
+	number := hook.Find(unix.NFTA_HOOK_HOOKNUM).Uint()
+	if table.Layer == ruleset.LayerNetDev {
+		number += uint64(ruleset.Ingress) // that family numbers its two hooks from zero
+	}
+	if hook != nil && number <= uint64(ruleset.Egress) {
 		policy := attrs.Find(unix.NFTA_CHAIN_POLICY)
+		chainType := string(attrs.Find(unix.NFTA_CHAIN_TYPE).Text())
 		c.Base = &ruleset.Base{
-			Hook:     ruleset.Hook(n),
+			Hook:     ruleset.Hook(number),
 			Priority: int32(hook.Find(unix.NFTA_HOOK_PRIORITY).Uint()),
-			NAT:      string(attrs.Find(unix.NFTA_CHAIN_TYPE).Text()) == "nat",
+			NAT:      chainType == "nat",
 			Drops:    policy != nil && policy.Uint() == 0, // NF_DROP
+			Reroutes: chainType == "route",
+			Devices:  decodeDevices(hook),
 		}
 	}
 	return c
 }
 
+func decodeDevices(hook nfnl.Attrs) string {
+	const attrDevices, attrPrefix = 4, 2 // NFTA_HOOK_DEVS, NFTA_DEVICE_PREFIX
+	var names []string
+	for typ, a := range hook.Find(attrDevices).All() {
+		name := string(a.Text())
+		if typ == attrPrefix {
+			name += "*"
+		}
+		names = append(names, name)
+	}
+	if names == nil {
+		return string(hook.Find(unix.NFTA_HOOK_DEV).Text())
+	}
+	return joinDevices(names)
+}
+
+func joinDevices(names []string) string {
+	slices.Sort(names)
+	return strings.Join(slices.Compact(names), " ")
+}
+
 // decodeSet returns the set without its elements.
 func decodeSet(attrs nfnl.Attrs) (name string, set ruleset.Set, anonymous bool) {
+	const attrExpression, attrExpressions = 17, 18 // NFTA_SET_EXPR, NFTA_SET_EXPRESSIONS
 	flags := attrs.Find(unix.NFTA_SET_FLAGS).Uint()
 	return string(attrs.Find(unix.NFTA_SET_NAME).Text()), ruleset.Set{
 		KeyLen:   int(min(attrs.Find(unix.NFTA_SET_KEY_LEN).Uint(), 64)),
 		Dynamic:  flags&(unix.NFT_SET_EVAL|unix.NFT_SET_TIMEOUT) != 0,
+		Recent:   flags&unix.NFT_SET_EVAL != 0,
+		Limit:    elementLimit(attrs.Find(attrExpression), attrs.Find(attrExpressions)),
 		Interval: flags&unix.NFT_SET_INTERVAL != 0,
 		Timeout:  time.Duration(attrs.Find(unix.NFTA_SET_TIMEOUT).Uint()) * time.Millisecond,
 	}, flags&unix.NFT_SET_ANONYMOUS != 0
@@ -100,7 +140,7 @@ func decodeElements(attrs nfnl.Attrs) iter.Seq[ruleset.Element] {
 }
 
 // elementAction reads a map's value as the DNAT that it would spell. It is
-// only ever used by a rule that does feed it to a DNAT.
+// only ever used by a rule that does feed it to a DNAT, or as an [ruleset.Element.Word].
 func elementAction(data nfnl.Attrs) ruleset.Action {
 	if v := data.Find(unix.NFTA_DATA_VERDICT); v != nil {
 		return verdict(v)

@@ -3,14 +3,14 @@ package nft
 import (
 	"bytes"
 	"encoding/binary"
-	"net"
-	"net/netip"
+	"slices"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
+	"proxyhealth_exporter/internal/read/kernel/nfnl"
+	"proxyhealth_exporter/internal/read/xtables"
 )
 
 // kind is what a register holds.
@@ -19,32 +19,79 @@ type kind uint8
 const (
 	kindUnknown kind = iota
 	kindConstant
-	kindAddr // or its leading bytes
-	kindAddrType
-	kindFamily
-	kindProtocol
-	kindPort
-	kindMark
-	kindState
-	kindStatus
-	kindInterfaceName
-	kindInterfaceIndex
+	kindField    // of an address, perhaps only the leading bytes
+	kindFields   // neighbours in a header, loaded in one go
+	kindFragment // IPv4's flags and offset, of which only "don't fragment" may be set
+	kindPresence // zero unless a test passes, and then one
+	kindFound    // zero unless a test passes
 	kindRandom
-	kindRandomSwapped // to big-endian
 	kindMapped
 )
 
 type value struct {
-	kind kind
-	side ruleset.Side // of an interface, Src is the incoming one
+	kind  kind
+	field ruleset.Field
+	// host is set while a number is in the host's byte order.
+	host bool
+	// from is where the load of kindFields began.
+	from place
 	size int
-	// data is a constant's bytes. For other kinds, mask and xor have been applied unless nil.
+	// data is a constant's bytes. For other kinds, mask and xor have been applied unless nil. They have its size.
 	data, mask, xor []byte
-	// action is the Pick that a random number would feed, or the lookup that gave a mapped value.
-	action ruleset.Action
+	// source is the Pick that a random number would feed, the action of the lookup that gave a mapped value,
+	// or the test of kindPresence and kindFound.
+	source any
 }
 
-func (v value) plain() bool { return v.mask == nil }
+func constantOf(data []byte) value { return value{kind: kindConstant, size: len(data), data: data} }
+
+func (d *decoder) fieldOf(f ruleset.Field) value {
+	return value{kind: kindField, field: f, host: f.HostEndian(), size: f.Size(d.AddrLen())}
+}
+
+// unknownOf returns a value that is not understood, and notes what a test of it should be called.
+func (d *decoder) unknownOf(what string, size int) value {
+	d.unknown = what
+	return value{size: size}
+}
+
+func (v *value) plain() bool { return v.mask == nil }
+
+func (v *value) isNumber() bool {
+	return v.kind == kindField && !v.field.IsAddress() && !v.field.IsName()
+}
+
+// number reads bytes that are laid out as a value of up to four is.
+func (v *value) number(b []byte) uint32 {
+	switch {
+	case v.host && len(b) == 4:
+		return binary.NativeEndian.Uint32(b)
+	case v.host && len(b) == 2:
+		return uint32(binary.NativeEndian.Uint16(b))
+	}
+	return uint32(nfnl.Attrs(b).Uint())
+}
+
+// kept returns the mask of a number.
+func (v *value) kept() uint32 {
+	if v.plain() {
+		return xtables.AllBits
+	}
+	return v.number(v.mask)
+}
+
+// swap turns bytes from the host's order to big-endian, or back.
+func swap(b []byte) []byte {
+	if binary.NativeEndian.Uint16([]byte{1, 0}) == 1 {
+		b = slices.Clone(b)
+		slices.Reverse(b)
+	}
+	return b
+}
+
+func isZero(b []byte) bool { return len(bytes.TrimLeft(b, "\x00")) == 0 }
+
+func register(data nfnl.Attrs, attr uint16) uint32 { return uint32(data.Find(attr).Uint()) }
 
 // registers is indexed by 32-bit word, after the verdict register.
 type registers [16]value
@@ -77,250 +124,53 @@ func (r *registers) store(reg uint32, v value) {
 	}
 }
 
-func (d *decoder) addrLen() int { return d.family.First().BitLen() / 8 }
-
-func (d *decoder) payload(e *expr.Payload) {
-	if e.OperationType == expr.PayloadWrite {
-		d.act(ruleset.Opaque{What: "a packet rewrite"})
-		return
-	}
-	protocol, src, dst := uint32(9), uint32(12), uint32(16)
-	if d.family == inet.IPv6 {
-		protocol, src, dst = 6, 8, 24
-	}
-	v := value{size: int(min(e.Len, 64))}
-	switch network := e.Base == expr.PayloadBaseNetworkHeader && d.familyKnown; {
-	case e.Base == expr.PayloadBaseTransportHeader && e.Offset == 2 && e.Len == 2:
-		v.kind = kindPort
-	case network && e.Offset == protocol && e.Len == 1:
-		v.kind = kindProtocol
-	case network && e.Offset == src && v.size <= d.addrLen():
-		v.kind, v.side = kindAddr, ruleset.Src
-	case network && e.Offset == dst && v.size <= d.addrLen():
-		v.kind, v.side = kindAddr, ruleset.Dst
-	}
-	d.regs.store(e.DestRegister, v)
-}
-
-func (d *decoder) meta(e *expr.Meta) {
-	if e.SourceRegister {
-		if e.Key == expr.MetaKeyMARK {
-			d.setMark(d.regs.load(e.Register))
-		}
-		return
-	}
-	v := value{size: 4}
-	switch e.Key {
-	case expr.MetaKeyL4PROTO:
-		v = value{kind: kindProtocol, size: 1}
-	case expr.MetaKeyNFPROTO:
-		v = value{kind: kindFamily, size: 1}
-	case expr.MetaKeyMARK:
-		v.kind = kindMark
-	case expr.MetaKeyIIF:
-		v.kind, v.side = kindInterfaceIndex, ruleset.Src
-	case expr.MetaKeyOIF:
-		v.kind = kindInterfaceIndex
-	case expr.MetaKeyIIFNAME:
-		v = value{kind: kindInterfaceName, side: ruleset.Src, size: unix.IFNAMSIZ}
-	case expr.MetaKeyOIFNAME:
-		v = value{kind: kindInterfaceName, size: unix.IFNAMSIZ}
-	default:
-	}
-	d.regs.store(e.Register, v)
-}
-
-func (d *decoder) setMark(v value) {
-	switch {
-	case v.kind == kindConstant:
-		d.add(ruleset.SetMark{Flip: native(v.data, 0)})
-	case v.kind == kindMark && !v.plain():
-		d.add(ruleset.SetMark{Keep: native(v.mask, 0), Flip: native(v.xor, 0)})
-	case v.kind != kindMark:
-		d.add(ruleset.LoseMark())
-	}
-}
-
-// native reads a host-endian word, or gives otherwise.
-func native(b []byte, otherwise uint32) uint32 {
-	if len(b) < 4 {
-		return otherwise
-	}
-	return binary.NativeEndian.Uint32(b)
-}
-
-func (d *decoder) fib(e *expr.Fib) {
-	v := value{size: 4}
-	if e.ResultADDRTYPE && !e.FlagIIF && !e.FlagOIF && !e.FlagPRESENT {
-		v.kind = kindAddrType
-		if e.FlagSADDR {
-			v.side = ruleset.Src
+// maskBytes returns b&mask ^ xor, for as many bytes as b has. xor may be nil.
+func maskBytes(b, mask, xor []byte) []byte {
+	b = bytes.Clone(b)
+	for i := range b {
+		b[i] &= mask[i]
+		if xor != nil {
+			b[i] ^= xor[i]
 		}
 	}
-	d.regs.store(e.Register, v)
-}
-
-func (d *decoder) numgen(e *expr.Numgen) {
-	pick := &ruleset.Pick{Modulus: e.Modulus, Offset: e.Offset}
-	d.regs.store(e.Register, value{kind: kindRandom, size: 4, action: pick})
+	return b
 }
 
 func (d *decoder) bitwise(e *expr.Bitwise) {
+	const dontFragment = 0x40
 	v := d.regs.load(e.SourceRegister)
-	n := len(e.Mask)
-	switch {
-	case n == 0 || n != len(e.Xor) || n > 4*words(v.size) || !v.plain():
-		v = value{size: int(min(e.Len, 64))}
-	case v.kind == kindConstant && n <= len(v.data):
-		v.data = bytes.Clone(v.data[:n])
-		for i := range v.data {
-			v.data[i] = v.data[i]&e.Mask[i] ^ e.Xor[i]
-		}
+	switch n := len(e.Mask); {
+	case v.kind == kindUnknown:
+	// A shift, and an operation on two registers, come without a mask.
+	case n == 0 || n != len(e.Xor) || n < v.size || n > 4*words(v.size) || !isZero(e.Xor[v.size:]):
+		v = d.unknownOf("a computed value", int(min(e.Len, 64)))
+	case v.kind == kindConstant:
+		v.data = maskBytes(v.data, e.Mask, e.Xor)
+	case v.kind == kindFragment && e.Mask[0]&dontFragment == 0 && v.plain():
+		v = constantOf(e.Xor[:v.size])
+	case v.plain():
+		v.mask, v.xor = e.Mask[:v.size], e.Xor[:v.size]
 	default:
-		v.mask, v.xor = e.Mask, e.Xor
+		v.mask, v.xor = maskBytes(v.mask, e.Mask, nil), maskBytes(v.xor, e.Mask, e.Xor)
 	}
 	d.regs.store(e.DestRegister, v)
 }
 
-func (d *decoder) compare(e *expr.Cmp) {
-	v := d.regs.load(e.Register)
-	if e.Op != expr.CmpOpEq && e.Op != expr.CmpOpNeq {
-		d.order(v, e)
-		return
-	}
-	not := e.Op == expr.CmpOpNeq
-	if v.kind == kindConstant && v.plain() {
-		d.never(bytes.HasPrefix(v.data, e.Data) != not)
-		return
-	}
-	if kind := native(e.Data, 0); v.kind == kindAddrType && v.plain() &&
-		(kind == unix.RTN_BROADCAST || kind == unix.RTN_ANYCAST || kind == unix.RTN_MULTICAST) {
-		d.never(not)
-		return
-	}
-	if t := d.equality(v, e.Data, not); t != nil && isZero(v.xor) {
-		d.add(t)
-		return
-	}
-	d.opaque("a comparison")
-}
-
-// never adds a test that no packet of a Service's connection passes or, negated, that all do.
-func (d *decoder) never(not bool) {
-	if !not {
-		d.add(ruleset.Never{})
-	}
-}
-
-// stateIn reads nf_tables' bits for a connection's state, which x_tables shares.
-func stateIn(bits uint32, not bool) ruleset.StateIn {
-	return ruleset.StateIn{
-		New: bits&expr.CtStateBitNEW != 0, Established: bits&expr.CtStateBitESTABLISHED != 0, Not: not,
-	}
-}
-
-// onInterface reads a comparison with a name, which is with its start unless it ends in a NUL.
-func onInterface(v value, data []byte, not bool) ruleset.Term {
-	const loopbackIndex = 1 // in every network namespace
-	t := ruleset.OnInterface{Out: v.side == ruleset.Dst, Not: not}
+// byteOrder is read here because the library can't decode it. nft makes a number big-endian to compare it with ranges.
+func (d *decoder) byteOrder(data nfnl.Attrs) {
+	from, to := register(data, unix.NFTA_BYTEORDER_SREG), register(data, unix.NFTA_BYTEORDER_DREG)
+	length := int(min(data.Find(unix.NFTA_BYTEORDER_LEN).Uint(), 64))
+	unit := int(min(data.Find(unix.NFTA_BYTEORDER_SIZE).Uint(), 64))
+	v := d.regs.load(from)
 	switch {
-	case v.kind == kindInterfaceName:
-		name, _, whole := bytes.Cut(data, []byte{0})
-		t.Name, t.Prefix = string(name), !whole
-	case native(data, 0) == loopbackIndex:
-		t.Name = "lo"
+	case length < unit && from == to: // nft asks for this even of a single byte
+	case (v.isNumber() || v.kind == kindRandom) && unit == v.size && length == unit:
+		v.host = !v.host
+		v.mask, v.xor = swap(v.mask), swap(v.xor)
+	case v.kind == kindUnknown:
+		v.size = length
 	default:
-		t.Index = native(data, 0)
+		v = d.unknownOf("a computed value", length)
 	}
-	return t
-}
-
-// equality returns the term for v == data, or nil if there is none.
-func (d *decoder) equality(v value, data []byte, not bool) ruleset.Term {
-	const statusSNAT, statusDNAT = 1 << 4, 1 << 5 // IPS_SRC_NAT, IPS_DST_NAT
-	switch {
-	case v.kind == kindAddr:
-		return d.prefix(v, data, not)
-	case (v.kind == kindInterfaceName || v.kind == kindInterfaceIndex) && v.plain():
-		return onInterface(v, data, not)
-	case v.kind == kindState && v.plain():
-		return stateIn(native(data, 0), not)
-	case v.kind == kindState && isZero(data):
-		return stateIn(native(v.mask, 0), !not)
-	case v.kind == kindMark && len(data) == 4:
-		return ruleset.MarkIs{Mask: native(v.mask, ^uint32(0)), Value: native(data, 0), Not: not}
-	case v.kind == kindStatus && !v.plain() && native(v.mask, 0)&^(statusSNAT|statusDNAT) == 0 && isZero(data):
-		return ruleset.StateIn{
-			SNAT: native(v.mask, 0)&statusSNAT != 0, DNAT: native(v.mask, 0)&statusDNAT != 0, Not: !not,
-		}
-	case !v.plain() || len(data) != v.size:
-	case v.kind == kindProtocol:
-		return ruleset.ProtocolIs{Protocol: inet.Protocol(data[0]), Not: not}
-	case v.kind == kindPort:
-		port := binary.BigEndian.Uint16(data)
-		return ruleset.PortIn{From: port, To: port, Not: not}
-	case v.kind == kindAddrType && native(data, 0) == unix.RTN_LOCAL:
-		return ruleset.AddrLocal{Side: v.side, Not: not}
-	case v.kind == kindFamily && (data[0] == unix.NFPROTO_IPV4 || data[0] == unix.NFPROTO_IPV6):
-		family := inet.IPv4
-		if (data[0] == unix.NFPROTO_IPV6) != not {
-			family = inet.IPv6
-		}
-		if !d.familyKnown {
-			d.family, d.familyKnown = family, true
-		}
-		return ruleset.FamilyIs{Family: family}
-	}
-	return nil
-}
-
-// prefix reads both spellings of a prefix: a short load, and a masked one.
-func (d *decoder) prefix(v value, data []byte, not bool) ruleset.Term {
-	bits := 8 * len(data)
-	if !v.plain() {
-		var size int
-		if bits, size = net.IPMask(v.mask[:min(len(v.mask), len(data))]).Size(); size == 0 {
-			return nil
-		}
-	}
-	if len(data) > v.size {
-		return nil
-	}
-	var raw [16]byte
-	copy(raw[:], data)
-	addr, _ := netip.AddrFromSlice(raw[:d.addrLen()])
-	p := netip.PrefixFrom(addr, bits)
-	if p != p.Masked() {
-		return nil
-	}
-	return ruleset.NewAddrIn(p, v.side, not)
-}
-
-// order handles >= and <=, which is how nft writes a range.
-func (d *decoder) order(v value, e *expr.Cmp) {
-	low, high := make([]byte, len(e.Data)), bytes.Repeat([]byte{0xff}, len(e.Data))
-	switch e.Op {
-	case expr.CmpOpGte, expr.CmpOpLt:
-		d.span(v, e.Data, high, e.Op == expr.CmpOpLt)
-	default:
-		d.span(v, low, e.Data, e.Op == expr.CmpOpGt)
-	}
-}
-
-func (d *decoder) between(e *expr.Range) {
-	d.span(d.regs.load(e.Register), e.FromData, e.ToData, e.Op == expr.CmpOpNeq)
-}
-
-func (d *decoder) span(v value, from, to []byte, not bool) {
-	whole := v.plain() && len(from) == v.size && len(to) == v.size
-	switch {
-	case whole && v.kind == kindPort:
-		d.add(ruleset.PortIn{From: binary.BigEndian.Uint16(from), To: binary.BigEndian.Uint16(to), Not: not})
-	case whole && v.kind == kindAddr && v.size == d.addrLen():
-		first, _ := netip.AddrFromSlice(from)
-		last, _ := netip.AddrFromSlice(to)
-		d.add(ruleset.AddrBetween{From: first, To: last, Side: v.side, Not: not})
-	default:
-		d.opaque("a range")
-	}
+	d.regs.store(to, v)
 }

@@ -41,7 +41,10 @@ func savedTypes() map[uint8]string {
 }
 
 func savedFamilies() map[uint8]string {
-	return map[uint8]string{unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_INET: "inet"}
+	return map[uint8]string{
+		unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_INET: "inet",
+		unix.NFPROTO_NETDEV: "netdev", unix.NFPROTO_BRIDGE: "bridge",
+	}
 }
 
 // address locates a table, or with a name one of its chains or sets.

@@ -1,6 +1,9 @@
 package nft
 
 import (
+	"slices"
+	"strings"
+
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/cow"
 	"proxyhealth_exporter/internal/node/ruleset"
@@ -19,8 +22,6 @@ type table struct {
 	translates bool
 	chains     cow.Builder[*ruleset.Chain]
 	sets       cow.Builder[*ruleset.Set]
-	// loadedSets names another program's sets whose elements are mirrored.
-	loadedSets map[string]bool
 	// intervals names the anonymous sets that hold ranges, which their elements don't show.
 	intervals map[string]bool
 	// lastHandle is the highest chain handle seen. A lower one is no new chain.
@@ -54,8 +55,8 @@ type object struct {
 func newTable(id ruleset.TableID, previous *ruleset.Table) *table {
 	return &table{
 		id: id, previous: previous, changed: true,
-		loadedSets: map[string]bool{}, intervals: map[string]bool{},
-		drafts: map[string]*draft{}, elements: map[string]*cow.Builder[*ruleset.Element]{},
+		intervals: map[string]bool{},
+		drafts:    map[string]*draft{}, elements: map[string]*cow.Builder[*ruleset.Element]{},
 		anonymous: map[string]*ruleset.Set{},
 		unread:    map[object]bool{}, unsettled: map[object]bool{},
 	}
@@ -77,6 +78,10 @@ func (t *table) putChain(c ruleset.Chain, isNew bool) {
 	t.lastHandle = max(t.lastHandle, handle)
 	if old := t.chains.Get(c.Name); old != nil {
 		t.exact(object{name: c.Name})
+		// The event for a chain that gains interfaces lists only those.
+		if c.Base != nil && old.Base != nil && old.Handles.Chain() == handle {
+			c.Base.Devices = joinDevices(strings.Fields(old.Base.Devices + " " + c.Base.Devices))
+		}
 		if c.Base != nil && (old.Base == nil || *old.Base != *c.Base) || old.Handles.Chain() != handle {
 			c.Name, c.Rules, c.Handles = old.Name, old.Rules, ruleset.NewHandles(handle, old.Handles.Rules())
 			t.setChain(new(c))
@@ -117,6 +122,27 @@ func (t *table) setChain(c *ruleset.Chain) {
 	t.changed = true
 }
 
+// detach applies the deletion of a chain that lists only some of its interfaces, and reports whether c is one.
+// The chain then stays on the others.
+func (t *table) detach(c ruleset.Chain) bool {
+	old := t.chains.Get(c.Name)
+	if old == nil || old.Base == nil || c.Base == nil || c.Base.Devices == "" {
+		return false
+	}
+	gone := strings.Fields(c.Base.Devices)
+	left := slices.DeleteFunc(strings.Fields(old.Base.Devices), func(name string) bool {
+		return slices.Contains(gone, name)
+	})
+	if len(left) == 0 {
+		return false
+	}
+	kept := *old
+	kept.Base = new(*old.Base)
+	kept.Base.Devices = joinDevices(left)
+	t.setChain(&kept)
+	return true
+}
+
 func (t *table) deleteChain(name string) {
 	delete(t.drafts, name)
 	delete(t.unread, object{name: name})
@@ -128,7 +154,7 @@ func (t *table) deleteChain(name string) {
 
 func (t *table) mirrorsSet(name string) bool {
 	s := t.sets.Get(name)
-	return s != nil && !s.Dynamic && (t.id.Name == dataplane.ProxyTable || t.loadedSets[name])
+	return s != nil && !s.Unread
 }
 
 func (t *table) putSet(name string, s ruleset.Set, anonymous, isNew bool) {
@@ -151,6 +177,7 @@ func (t *table) putSet(name string, s ruleset.Set, anonymous, isNew bool) {
 		s.Keyed = old.Keyed
 	}
 	s.Name = name
+	s.Unread = s.Dynamic || t.id.Name != dataplane.ProxyTable && (old == nil || old.Unread)
 	t.sets.Put(&s)
 	t.changed = true
 	if !isNew && t.mirrorsSet(name) {
@@ -160,7 +187,6 @@ func (t *table) putSet(name string, s ruleset.Set, anonymous, isNew bool) {
 
 func (t *table) deleteSet(name string) {
 	delete(t.elements, name)
-	delete(t.loadedSets, name)
 	delete(t.unread, object{name, true})
 	if t.sets.Get(name) != nil {
 		t.sets.Delete(name)
@@ -201,8 +227,11 @@ func (t *table) needAll(c *ruleset.Chain) {
 	for rule := range rules {
 		t.need(rule.Action)
 		for _, term := range rule.Terms {
-			if in, ok := term.(*ruleset.InSet); ok {
-				t.needSet(in.Set)
+			switch term := term.(type) {
+			case *ruleset.InSet:
+				t.needSet(term.Set)
+			case *ruleset.AssignFromMap:
+				t.needSet(term.Set)
 			}
 		}
 	}
@@ -230,8 +259,11 @@ func (t *table) needSet(ref ruleset.SetRef) {
 		}
 		return
 	}
-	if s := t.sets.Get(ref.Name); s != nil && !s.Dynamic && !t.mirrorsSet(ref.Name) {
-		t.loadedSets[ref.Name] = true
+	if s := t.sets.Get(ref.Name); s != nil && !s.Dynamic && s.Unread {
+		loaded := *s
+		loaded.Unread = false
+		t.sets.Put(&loaded)
+		t.changed = true
 		t.unread[object{ref.Name, true}] = true
 	}
 }

@@ -50,7 +50,8 @@ func dropCounter(m ruleMessage) (count ruleset.Count, feeds bool) {
 			}
 		case "match":
 			x := splitExtension(data)
-			feeds = feeds || string(x.name) == "nfacct" && string(x.info.Text()) == dataplane.InvalidDropObject
+			object := nfnl.Attrs(x.Payload).Text()
+			feeds = feeds || string(x.Name) == "nfacct" && string(object) == dataplane.InvalidDropObject
 		}
 	}
 	return count, feeds
