@@ -227,7 +227,7 @@ func TestBadSnapshotsAreRefused(t *testing.T) {
 		return retar(files)
 	}
 	newer := untar(data)
-	newer[manifestFile], newer["iptables-nft-nat.rules"] = `{"time": 5, "format_version": 2}`, "a new form"
+	newer[manifestFile], newer["iptables-nft-nat.rules"] = `{"time": 5, "format_version": 3}`, "a new form"
 	var huge bytes.Buffer
 	packed := gzip.NewWriter(&huge)
 	must(0, errors.Join(tar.NewWriter(packed).WriteHeader(&tar.Header{Name: "x", Size: maxSize + 1}), packed.Close()))
@@ -238,7 +238,7 @@ func TestBadSnapshotsAreRefused(t *testing.T) {
 		data []byte
 		want string
 	}{
-		"newer":          {retar(newer), "format version 2, and this program reads up to version 1"},
+		"newer":          {retar(newer), "format version 3, and this program reads up to version 2"},
 		"a huge file":    {huge.Bytes(), "unpacks to more than the limit of 512 MiB"},
 		"a huge trailer": {slices.Concat(data, zeros(513)), "unpacks to more than the limit of 512 MiB"},
 		"a flipped bit":  {flipped, "damaged"},

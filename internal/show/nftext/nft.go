@@ -121,7 +121,7 @@ func (l *nftLine) compare(e *expr.Cmp) bool {
 	parts, values := l.split(l.operand(e.Register), e.Data)
 	for i, o := range parts {
 		l.test(o, operator, values[i])
-		if o.mask != nil || len(values[i]) != 1 {
+		if o.mask != nil || len(values[i]) != o.size || o.size == 0 {
 			continue
 		}
 		switch o.kind {
@@ -129,6 +129,11 @@ func (l *nftLine) compare(e *expr.Cmp) bool {
 			l.layer4, l.implied[expr.PayloadBaseTransportHeader] = values[i][0], len(l.statements)-1
 		case family:
 			l.layer3, l.implied[expr.PayloadBaseNetworkHeader] = values[i][0], len(l.statements)-1
+		case etherType: // which is how netdev and bridge tables tell the families apart
+			families := map[string]uint8{"ip": unix.NFPROTO_IPV4, "ip6": unix.NFPROTO_IPV6}
+			if f, ok := families[l.value(o.kind, values[i])]; ok && l.layer3 == 0 {
+				l.layer3, l.implied[expr.PayloadBaseNetworkHeader] = f, len(l.statements)-1
+			}
 		default:
 		}
 	}

@@ -171,18 +171,19 @@ func (l *line) split(o operand, data []byte) (parts []operand, values [][]byte) 
 // meta returns a key's operand, whose size is zero if the key is unknown.
 func meta(key uint32) operand {
 	return map[uint32]operand{
-		unix.NFT_META_LEN:     {name: "meta length", kind: hostNumber, size: 4},
-		unix.NFT_META_MARK:    {name: "meta mark", kind: mark, size: 4},
-		unix.NFT_META_IIF:     {name: "iif", kind: interfaceIndex, size: 4},
-		unix.NFT_META_OIF:     {name: "oif", kind: interfaceIndex, size: 4},
-		unix.NFT_META_IIFNAME: {name: "iifname", kind: interfaceName, size: unix.IFNAMSIZ},
-		unix.NFT_META_OIFNAME: {name: "oifname", kind: interfaceName, size: unix.IFNAMSIZ},
-		unix.NFT_META_SKUID:   {name: "meta skuid", kind: hostNumber, size: 4},
-		unix.NFT_META_SKGID:   {name: "meta skgid", kind: hostNumber, size: 4},
-		unix.NFT_META_NFTRACE: {name: "meta nftrace", kind: number, size: 1},
-		unix.NFT_META_NFPROTO: {name: "meta nfproto", kind: family, size: 1},
-		unix.NFT_META_L4PROTO: {name: "meta l4proto", kind: protocol, size: 1},
-		unix.NFT_META_PKTTYPE: {name: "meta pkttype", kind: packetType, size: 1},
+		unix.NFT_META_LEN:      {name: "meta length", kind: hostNumber, size: 4},
+		unix.NFT_META_MARK:     {name: "meta mark", kind: mark, size: 4},
+		unix.NFT_META_IIF:      {name: "iif", kind: interfaceIndex, size: 4},
+		unix.NFT_META_OIF:      {name: "oif", kind: interfaceIndex, size: 4},
+		unix.NFT_META_IIFNAME:  {name: "iifname", kind: interfaceName, size: unix.IFNAMSIZ},
+		unix.NFT_META_OIFNAME:  {name: "oifname", kind: interfaceName, size: unix.IFNAMSIZ},
+		unix.NFT_META_SKUID:    {name: "meta skuid", kind: hostNumber, size: 4},
+		unix.NFT_META_SKGID:    {name: "meta skgid", kind: hostNumber, size: 4},
+		unix.NFT_META_NFTRACE:  {name: "meta nftrace", kind: number, size: 1},
+		unix.NFT_META_NFPROTO:  {name: "meta nfproto", kind: family, size: 1},
+		unix.NFT_META_PROTOCOL: {name: "meta protocol", kind: etherType, size: 2},
+		unix.NFT_META_L4PROTO:  {name: "meta l4proto", kind: protocol, size: 1},
+		unix.NFT_META_PKTTYPE:  {name: "meta pkttype", kind: packetType, size: 1},
 	}[key]
 }
 

@@ -24,6 +24,7 @@ const (
 	address
 	protocol
 	family
+	etherType
 	tcpFlags
 	icmpType
 	icmpv6Type
@@ -80,6 +81,9 @@ func (l *line) value(k kind, b []byte) string {
 		return protocolName(uint8(small))
 	case family:
 		return cmp.Or(map[int]string{unix.NFPROTO_IPV4: "ipv4", unix.NFPROTO_IPV6: "ipv6"}[small], n.String())
+	case etherType:
+		names := map[int]string{unix.ETH_P_IP: "ip", unix.ETH_P_IPV6: "ip6", unix.ETH_P_ARP: "arp"}
+		return cmp.Or(names[small], fmt.Sprintf("0x%04x", n))
 	case tcpFlags, connectionState, connectionStatus:
 		return flags(uint64(small), ",", k.flagNames()...)
 	case icmpType:

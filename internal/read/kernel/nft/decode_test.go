@@ -118,7 +118,7 @@ func TestNetlinkAndTextAgree(t *testing.T) {
 }
 
 func FuzzEvents(f *testing.F) {
-	load(f, "flush ruleset")
+	loadNative(f)
 	loadCapture(f, inet.IPv4)
 	must(f, "", "nft", "-f", "../../../lab/testdata/kube-proxy-1.36/nftables.nft")
 	conn, err := nfnl.Dial(f.Context())
@@ -129,7 +129,7 @@ func FuzzEvents(f *testing.F) {
 	// One real message of each length covers the kinds of rule.
 	seen := map[[2]int]bool{}
 	seed := func(m nfnl.Message) error {
-		if key := [2]int{int(m.Type), len(m.Attrs) / 16}; !seen[key] {
+		if key := [2]int{int(m.Type), len(m.Attrs)}; !seen[key] {
 			seen[key] = true
 			f.Add(m.Type, m.Family, []byte(slices.Clone(m.Attrs)))
 			f.Add(m.Type, m.Family, []byte(slices.Clone(m.Attrs[:len(m.Attrs)*2/3])))
