@@ -78,6 +78,8 @@ type Saved struct {
 	Notes []string
 	// Text has the words of each rule.
 	Text ruletext.Source
+	// OnDemand has the chains and elements that the files hold and the tables leave out.
+	OnDemand ruleset.OnDemand
 }
 
 // Tables returns every reader's tables for a family.

@@ -70,6 +70,7 @@ func loadSnapshot(files Files, echo io.Writer) (*snapshot.Snapshot, error) {
 	if err != nil {
 		return nil, inFile(files.Snapshot, err)
 	}
+	s.Saved.OnDemand = s.Saved.Text.(*savedText).onDemand()
 	return s, nil
 }
 
@@ -87,7 +88,7 @@ func loadDumps(ctx context.Context, files Files) (*Evidence, error) {
 		return nil, err
 	}
 	saved, text := rules.saved, rules.text
-	saved.Text = &text
+	saved.Text, saved.OnDemand = &text, text.onDemand()
 	s := &Evidence{
 		Snapshot: &snapshot.Snapshot{At: time.Now(), Saved: &saved}, NFTables: rules.nftables, IPTables: rules.listings,
 	}

@@ -2,8 +2,10 @@ package capture
 
 import (
 	"context"
+	"maps"
 	"strings"
 
+	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/iptsave"
@@ -49,4 +51,20 @@ func (s *savedText) Chain(ctx context.Context, table ruleset.TableID, chain stri
 		return lines, nil
 	}
 	return s.nftables.Chain(ctx, table, chain)
+}
+
+// onDemand returns an OnDemand for the same files. It must be called before Chain, which lets go of their text.
+func (s *savedText) onDemand() ruleset.OnDemand {
+	texts := maps.Clone(s.iptables)
+	all := ruleset.FirstOf{dataplane.IPTablesOnDemand(func(id ruleset.TableID) dataplane.ChainDecoder {
+		listing, err := parseListing(texts[id])
+		if err != nil {
+			return nil
+		}
+		return listing.Decoder(id)
+	})}
+	if s.nftables != nil {
+		all = append(all, s.nftables.OnDemand)
+	}
+	return all
 }

@@ -128,6 +128,31 @@ func (l *Listing) declare(name, policy string) error {
 // Table decodes the listing. Whatever is unchanged from previous, which may be
 // nil, is shared with it; if that is everything, the result is previous itself.
 func (l *Listing) Table(id ruleset.TableID, previous *ruleset.Table) (*ruleset.Table, error) {
+	d := l.decoding(id, previous)
+	find := func(name string) (*rawChain, bool) { return d.chains[name], d.chains[name] != nil }
+	table := dataplane.Assemble(id, dataplane.RawChains[*rawChain]{All: maps.All(d.chains), Find: find}, previous)
+	if d.first != nil {
+		return nil, d.first
+	}
+	return table, nil
+}
+
+// Decoder returns the means to decode any one chain. A chain with a line that can't be read is nil.
+func (l *Listing) Decoder(id ruleset.TableID) dataplane.ChainDecoder {
+	d := l.decoding(id, nil)
+	return func(name string) *ruleset.Chain {
+		if d.chains[name] == nil {
+			return nil
+		}
+		d.first = nil
+		if c := dataplane.DecodeChain(id, d.chains[name]); d.first == nil {
+			return c
+		}
+		return nil
+	}
+}
+
+func (l *Listing) decoding(id ruleset.TableID, previous *ruleset.Table) *decoding {
 	d := &decoding{chains: make(map[string]*rawChain, len(l.chains))}
 	if previous != nil {
 		d.previous = *previous
@@ -142,15 +167,10 @@ func (l *Listing) Table(id ruleset.TableID, previous *ruleset.Table) (*ruleset.T
 	for name, listed := range l.chains {
 		d.chains[name] = &rawChain{decoding: d, listedChain: listed, name: name}
 	}
-	find := func(name string) (*rawChain, bool) { return d.chains[name], d.chains[name] != nil }
-	table := dataplane.Assemble(id, dataplane.RawChains[*rawChain]{All: maps.All(d.chains), Find: find}, previous)
-	if d.first != nil {
-		return nil, d.first
-	}
-	return table, nil
+	return d
 }
 
-// decoding is what the chains of one call to [Listing.Table] share.
+// decoding is what the chains of one table share while they are decoded.
 type decoding struct {
 	chains   map[string]*rawChain
 	previous ruleset.Table

@@ -15,6 +15,7 @@ import (
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/cluster"
 	"proxyhealth_exporter/internal/read/kernel/conntrack"
@@ -188,4 +189,13 @@ func (n *Node) Text(ctx context.Context) (_ ruletext.Source, done func()) {
 	}
 	sources.NFTables = text
 	return sources, text.Close
+}
+
+// OnDemand returns the means to read the chains and sets that the readers don't keep, for one batch of traces.
+func (n *Node) OnDemand(ctx context.Context) (_ ruleset.OnDemand, done func()) {
+	nftables, done, err := nft.NewOnDemand(ctx)
+	if err != nil { // the mirror reports why
+		return legacy.NewOnDemand(), func() {}
+	}
+	return ruleset.FirstOf{nftables, legacy.NewOnDemand()}, done
 }

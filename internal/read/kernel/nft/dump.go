@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"maps"
@@ -200,9 +201,31 @@ func maybeShrink(m map[object]bool) map[object]bool {
 	return m
 }
 
-func dumpRules(conn dumper, id ruleset.TableID, chain string, fn func(ruleMessage)) error {
+// dumpAll returns a copy of each message, which frees the socket for the questions that they raise.
+func dumpAll(conn dumper, r nfnl.Request) (messages []nfnl.Attrs, err error) {
+	err = conn.Dump(r, func(m nfnl.Message) error {
+		messages = append(messages, bytes.Clone(m.Attrs))
+		return nil
+	})
+	return messages, err
+}
+
+// getOne returns the answer to a request, or nil.
+func getOne(conn *nfnl.Conn, r nfnl.Request) (answer nfnl.Attrs) {
+	_ = conn.Get(r, func(m nfnl.Message) error {
+		answer = bytes.Clone(m.Attrs)
+		return nil
+	})
+	return answer
+}
+
+func rulesRequest(id ruleset.TableID, chain string) nfnl.Request {
 	filter := nfnl.Attrs{}.AppendString(unix.NFTA_RULE_TABLE, id.Name).AppendString(unix.NFTA_RULE_CHAIN, chain)
-	return conn.Dump(request(unix.NFT_MSG_GETRULE, protoOfTable(id), filter), func(m nfnl.Message) error {
+	return request(unix.NFT_MSG_GETRULE, protoOfTable(id), filter)
+}
+
+func dumpRules(conn dumper, id ruleset.TableID, chain string, fn func(ruleMessage)) error {
+	return conn.Dump(rulesRequest(id, chain), func(m nfnl.Message) error {
 		fn(splitRule(m.Attrs))
 		return nil
 	})
@@ -283,4 +306,26 @@ func (l lane) readSet(t *table, name string) error {
 		}
 	}
 	return errTooBusy
+}
+
+// readElements returns the messages that hold a set's elements. See [lane.readSet] for why
+// one read of a named set is not enough.
+func readElements(conn dumper, a address, anonymous bool) ([]nfnl.Attrs, error) {
+	before := -1
+	for range maxSetbacks {
+		var messages []nfnl.Attrs
+		count, distinct := 0, map[string]bool{}
+		err := dumpElements(conn, a.table, a.name, func(attrs nfnl.Attrs) {
+			messages = append(messages, bytes.Clone(attrs))
+			for e := range decodeElements(attrs) {
+				count++
+				distinct[e.ID()] = true
+			}
+		})
+		if err != nil || anonymous || count == before && count == len(distinct) {
+			return messages, err
+		}
+		before = count
+	}
+	return nil, errTooBusy
 }

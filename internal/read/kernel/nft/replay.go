@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -25,18 +26,25 @@ var errOutOfOrder = errors.New("the lines are out of order")
 // Replayed is a saved ruleset, decoded. It is a [ruletext.Source].
 type Replayed struct {
 	Tables []*ruleset.Table
+	// OnDemand has the chains and the sets' elements that Tables lacks.
+	OnDemand ruleset.OnDemand
 	// text holds each rule's words by its handle, which is unique in its table.
 	text map[ruleset.TableID]map[uint64]string
 }
 
 // Chain returns the words that were saved with a chain's rules.
 func (r *Replayed) Chain(_ context.Context, table ruleset.TableID, chain string) (ruletext.Chain, error) {
+	var c *ruleset.Chain
+	if i := slices.IndexFunc(r.Tables, func(t *ruleset.Table) bool { return t.ID == table }); i >= 0 {
+		c = r.Tables[i].Chains.Get(chain)
+	}
+	if c == nil {
+		c = r.OnDemand.Chain(table, chain)
+	}
 	lines := ruletext.Chain{}
-	for _, t := range r.Tables {
-		if c := t.Chains.Get(chain); t.ID == table && c != nil {
-			for i, handle := range c.Handles.Rules() {
-				lines[c.Rules[i].Sum] = r.text[table][handle]
-			}
+	if c != nil {
+		for i, handle := range c.Handles.Rules() {
+			lines[c.Rules[i].Sum] = r.text[table][handle]
 		}
 	}
 	return lines, nil
@@ -49,7 +57,7 @@ func Replay(in io.Reader) (*Replayed, error) {
 		text:  map[ruleset.TableID]map[uint64]string{},
 		state: state{tables: map[ruleset.TableID]*table{}, tally: &tally{}},
 		types: invert(savedTypes()), families: invert(savedFamilies()),
-		content: map[address][]nfnl.Attrs{}, released: map[address]bool{},
+		content: map[address][]nfnl.Attrs{}, released: map[address]bool{}, declared: map[address]nfnl.Attrs{},
 	}
 	lines := bufio.NewScanner(in)
 	lines.Buffer(nil, maxSavedLine)
@@ -70,7 +78,18 @@ func Replay(in io.Reader) (*Replayed, error) {
 			t.seal()
 		}
 	}
-	return &Replayed{Tables: r.freeze(), text: r.text}, nil
+	return &Replayed{Tables: r.freeze(), OnDemand: newOnDemand(r.rest()), text: r.text}, nil
+}
+
+// rest returns the messages of what the tables don't hold.
+func (r *replayer) rest() savedStore {
+	rest := savedStore{map[address]nfnl.Attrs{}, map[address][]nfnl.Attrs{}}
+	for a, attrs := range r.declared {
+		if t := r.tables[a.table]; t != nil && (a.isSet || t.chains.Get(a.name) == nil) {
+			rest.declared[a], rest.contents[a] = attrs, r.content[a]
+		}
+	}
+	return rest
 }
 
 func invert(words map[uint8]string) map[string]uint8 {
@@ -85,6 +104,8 @@ type replayer struct {
 	state
 	text            map[ruleset.TableID]map[uint64]string
 	types, families map[string]uint8
+	// declared holds the message of each chain and set.
+	declared map[address]nfnl.Attrs
 	// content holds each chain's rules and each set's elements, until they are asked for.
 	content map[address][]nfnl.Attrs
 	// chain is the one whose rules are arriving. Its name is empty before the first rule.
@@ -113,6 +134,8 @@ func (r *replayer) add(text []byte) error {
 	case typ == unix.NFT_MSG_NEWSETELEM:
 		r.content[a] = append(r.content[a], m.Attrs)
 		return nil
+	case typ != unix.NFT_MSG_NEWTABLE:
+		r.declared[a] = m.Attrs
 	}
 	return r.apply(m, false)
 }
@@ -142,6 +165,7 @@ func (r *replayer) release(a address) error {
 	err := lane{r, r}.readChain(t, a.name)
 	t.seal()
 	delete(r.content, a)
+	delete(r.declared, a)
 	r.released[a] = true
 	return err
 }

@@ -248,25 +248,16 @@ func (s *saver) readSet(a address) error {
 		return nil
 	}
 	_, decoded, anonymous := decodeSet(set.Attrs)
-	if decoded.Dynamic {
+	if decoded.Recent {
 		return nil
 	}
-	// See [lane.readSet] for why one read of a named set is not enough.
-	for attempt, before := 0, -1; attempt < maxSetbacks; attempt++ {
-		set.Elements = nil
-		count, distinct := 0, map[string]bool{}
-		err := dumpElements(s.queries, a.table, a.name, func(attrs nfnl.Attrs) {
-			set.Elements = append(set.Elements, bytes.Clone(attrs))
-			for e := range decodeElements(attrs) {
-				count, distinct[e.ID()] = count+1, true
-			}
-		})
-		if err != nil || anonymous || count == before && count == len(distinct) {
-			return err
-		}
-		before = count
+	var err error
+	set.Elements, err = readElements(s.queries, a, anonymous)
+	// A set whose elements expire too fast to be counted stays unread, which need not spoil the rest.
+	if decoded.Dynamic && errors.Is(err, errTooBusy) {
+		return nil
 	}
-	return errTooBusy
+	return err
 }
 
 func (s *saver) readChain(a address) error {
@@ -286,8 +277,7 @@ func (s *saver) readChain(a address) error {
 		}
 		return s.sets[set]
 	}
-	filter := nfnl.Attrs{}.AppendString(unix.NFTA_RULE_TABLE, a.table.Name).AppendString(unix.NFTA_RULE_CHAIN, a.name)
-	err := s.long[a.table.Family].Dump(request(unix.NFT_MSG_GETRULE, rule.Family, filter), func(m nfnl.Message) error {
+	err := s.long[a.table.Family].Dump(rulesRequest(a.table, a.name), func(m nfnl.Message) error {
 		rule.Attrs = m.Attrs
 		s.writeLine(&lines, m.Type, a, s.text.line(a.table, rule), m.Attrs)
 		return nil

@@ -1,7 +1,6 @@
 package nft
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -14,7 +13,6 @@ import (
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kernel/nfnl"
-	"proxyhealth_exporter/internal/read/kernel/nlsock"
 	"proxyhealth_exporter/internal/show/nftext"
 	"proxyhealth_exporter/internal/show/ruletext"
 )
@@ -49,8 +47,8 @@ func (t *Text) Chain(_ context.Context, table ruleset.TableID, chain string) (ru
 }
 
 func (t *Text) chain(table ruleset.TableID, chain string) (ruletext.Chain, error) {
-	filter := nfnl.Attrs{}.AppendString(unix.NFTA_RULE_TABLE, table.Name).AppendString(unix.NFTA_RULE_CHAIN, chain)
-	rules, err := t.dump(request(unix.NFT_MSG_GETRULE, protoOfTable(table), filter))
+	// Rules are found by their Sum, so a commit during the dump can hide one but never mislabel it.
+	rules, err := dumpAll(t.conn, rulesRequest(table, chain))
 	if err != nil {
 		return nil, err
 	}
@@ -91,39 +89,8 @@ func (t *Text) sum(table ruleset.TableID, rule nftext.Rule) uint64 {
 		if raw == nil {
 			return nil, false
 		}
-		_, set, anonymous := decodeSet(raw.Attrs)
-		for _, message := range raw.Elements {
-			for e := range decodeElements(message) {
-				set.List = append(set.List, e)
-			}
-		}
-		if anonymous {
-			sealAnonymous(&set)
-		}
-		return &set, anonymous
+		return setOfRule(raw)
 	}).Sum
-}
-
-// dump returns a copy of each message, which frees the socket for the questions that they raise.
-func (t *Text) dump(r nfnl.Request) (messages []nfnl.Attrs, err error) {
-	err = t.conn.Dump(r, func(m nfnl.Message) error {
-		messages = append(messages, bytes.Clone(m.Attrs))
-		return nil
-	})
-	// Rules are found by their Sum, so a commit during the dump can hide one but never mislabel it.
-	if errors.Is(err, nlsock.ErrInterrupted) {
-		err = nil
-	}
-	return messages, err
-}
-
-// get returns the answer to a request, or nil. The text then says what is missing.
-func (t *Text) get(r nfnl.Request) (answer nfnl.Attrs) {
-	_ = t.conn.Get(r, func(m nfnl.Message) error {
-		answer = bytes.Clone(m.Attrs)
-		return nil
-	})
-	return answer
 }
 
 // isIPTables tells iptables-nft's tables from native ones of the same name, by the names of their base chains.
@@ -133,8 +100,7 @@ func (t *Text) isIPTables(table ruleset.TableID) bool {
 		return is
 	}
 	for _, name := range dataplane.BuiltInChains() {
-		filter := nfnl.Attrs{}.AppendString(unix.NFTA_CHAIN_TABLE, table.Name).AppendString(unix.NFTA_CHAIN_NAME, name)
-		is = is || t.get(request(unix.NFT_MSG_GETCHAIN, protoOfTable(table), filter)) != nil
+		is = is || kernelStore{t.conn}.declaration(address{table, object{name: name}}) != nil
 	}
 	t.iptables[table] = is
 	return is
@@ -142,12 +108,11 @@ func (t *Text) isIPTables(table ruleset.TableID) bool {
 
 // set reads a set, with its elements if it is anonymous. It returns nil for one that has gone.
 func (t *Text) set(table ruleset.TableID, name string) *nftext.Set {
-	// Sets and their elements number these two attributes alike.
-	filter := nfnl.Attrs{}.AppendString(unix.NFTA_SET_TABLE, table.Name).AppendString(unix.NFTA_SET_NAME, name)
-	set := &nftext.Set{Attrs: t.get(request(unix.NFT_MSG_GETSET, protoOfTable(table), filter))}
+	a := address{table, object{name, true}}
+	set := &nftext.Set{Attrs: kernelStore{t.conn}.declaration(a)}
 	var err error
 	if _, _, anonymous := decodeSet(set.Attrs); anonymous {
-		set.Elements, err = t.dump(request(unix.NFT_MSG_GETSETELEM, protoOfTable(table), filter))
+		set.Elements, err = readElements(t.conn, a, true)
 	}
 	if set.Attrs == nil || err != nil {
 		return nil
@@ -163,7 +128,7 @@ func (t *Text) ipsetName(index int) string {
 		{Type: attrProtocol, Data: []byte{version}},
 		{Type: attrIndex | unix.NLA_F_NET_BYTEORDER, Data: binary.BigEndian.AppendUint16(nil, uint16(index))},
 	})
-	answer := t.get(nfnl.Request{Subsystem: unix.NFNL_SUBSYS_IPSET, Type: getByIndex, Attrs: attrs})
+	answer := getOne(t.conn, nfnl.Request{Subsystem: unix.NFNL_SUBSYS_IPSET, Type: getByIndex, Attrs: attrs})
 	return string(answer.Find(attrName).Text())
 }
 
