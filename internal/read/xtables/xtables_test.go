@@ -64,14 +64,14 @@ func examples(t *testing.T) map[ruleset.TableID][]example {
 func load(t *testing.T, id ruleset.TableID, rules []example) *iptsave.Listing {
 	program := inet.PerFamily[string]{"iptables", "ip6tables"}[id.Family]
 	program += map[ruleset.Engine]string{ruleset.NFTables: "-nft", ruleset.XTables: "-legacy"}[id.Engine]
-	script := "*" + id.Name + "\n"
+	var script strings.Builder
 	for _, e := range rules {
 		if strings.HasPrefix(e.chain, "c") {
-			script += "-N " + e.chain + "\n"
+			fmt.Fprintln(&script, "-N", e.chain)
 		}
-		script += "-A " + e.chain + " " + e.rule + "\n"
+		fmt.Fprintln(&script, "-A", e.chain, e.rule)
 	}
-	run(t, script+"COMMIT\n", program+"-restore")
+	run(t, "*"+id.Name+"\n"+script.String()+"COMMIT\n", program+"-restore")
 	listing, err := iptsave.ParseListing(strings.Split(run(t, "", program, "-t", id.Name, "-S"), "\n"))
 	if err != nil {
 		t.Fatal(err)

@@ -16,7 +16,7 @@ func IsNFTName(name string) bool { return nftName.MatchString(name) }
 // NFTFamily returns nft's word for a table's family.
 func NFTFamily(id ruleset.TableID) string {
 	if id.Dual {
-		return [...]string{ruleset.LayerIP: "inet", ruleset.LayerNetDev: "netdev", ruleset.LayerBridge: "bridge"}[id.Layer]
+		return [...]string{"inet", ruleset.LayerNetDev: "netdev", ruleset.LayerBridge: "bridge"}[id.Layer]
 	}
 	return inet.PerFamily[string]{"ip", "ip6"}[id.Family]
 }

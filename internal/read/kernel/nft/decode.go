@@ -73,7 +73,8 @@ func (m ruleMessage) sum() (sum uint64, usesSet bool) {
 		case "counter", "last":
 			continue
 		case "quota":
-			sum = mix(mix(sum, data.Find(unix.NFTA_QUOTA_BYTES).Uint()), data.Find(unix.NFTA_QUOTA_FLAGS).Uint()&inverted)
+			sum = mix(sum, data.Find(unix.NFTA_QUOTA_BYTES).Uint())
+			sum = mix(sum, data.Find(unix.NFTA_QUOTA_FLAGS).Uint()&inverted)
 		case "lookup":
 			// An anonymous set has a new name at each rewrite; decoding adds what it holds.
 			usesSet = true

@@ -32,7 +32,7 @@ func loadNative(t testing.TB) (cases []nativeCase) {
 		t.Fatal(err)
 	}
 	lines := strings.Split(strings.TrimSuffix(string(text), "\n"), "\n")[1:]
-	script := "flush ruleset\n" + declarations
+	var script strings.Builder
 	for pair := range slices.Chunk(lines, 2) {
 		family, rule, _ := strings.Cut(pair[0], " ")
 		hook := "filter hook prerouting"
@@ -44,10 +44,10 @@ func loadNative(t testing.TB) (cases []nativeCase) {
 		case strings.Contains(rule, "dnat to") || strings.Contains(rule, "redirect"):
 			hook = "nat hook prerouting"
 		}
-		script += fmt.Sprintf("table %s t { chain c%d { type %s priority 0; %s; }; }\n", family, len(cases), hook, rule)
+		fmt.Fprintf(&script, "table %s t { chain c%d { type %s priority 0; %s; }; }\n", family, len(cases), hook, rule)
 		cases = append(cases, nativeCase{family, rule, strings.TrimSpace(pair[1])})
 	}
-	load(t, script)
+	load(t, "flush ruleset\n"+declarations+script.String())
 	return cases
 }
 

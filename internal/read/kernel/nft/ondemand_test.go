@@ -104,7 +104,8 @@ func TestARuleIsTheSameOnDemandAsInTheMirror(t *testing.T) {
 	for i, c := range cases {
 		table, name := tables[c.family], fmt.Sprint("c", i)
 		got, want := o.Chain(table.ID, name), table.Chains.Get(name)
-		if spell.Rule(got.Rules[0]) != c.want || got.Ref(table.ID, 1) != want.Ref(table.ID, 1) || *got.Base != *want.Base {
+		sameRef := got.Ref(table.ID, 1) == want.Ref(table.ID, 1)
+		if spell.Rule(got.Rules[0]) != c.want || !sameRef || *got.Base != *want.Base {
 			t.Errorf("%s: got %+v, want %+v", c.rule, got, want)
 		}
 	}
