@@ -80,6 +80,8 @@ type Saved struct {
 	Text ruletext.Source
 	// IPSet returns the set with a name or a [ruleset.IPSetNumber], or nil if the files lack it. It is never nil.
 	IPSet func(name string) *ruleset.IPSet
+	// OnDemand has the chains and elements that the files hold and the tables leave out.
+	OnDemand ruleset.OnDemand
 }
 
 // Tables returns every reader's tables for a family.
