@@ -24,6 +24,7 @@ type story struct {
 	got        Summary
 	samples    []time.Duration
 	node       service.Node
+	log        service.Log
 	// more holds further rules for the nat table.
 	more string
 }
@@ -42,6 +43,11 @@ func newStory(t *testing.T) *story {
 	s.rules.Backends = []dataplane.Backend{dataplane.BackendLegacy}
 	s.Apply(service.Change{Service: cart(inet.TCP)})
 	return s.api(1).write(1).compare()
+}
+
+func (s *story) Apply(change service.Change) {
+	s.log.Apply(change)
+	s.CatchUp(s.log.Cluster())
 }
 
 func (s *story) name() service.Name { return service.Name{Namespace: "shop", Name: "cart"} }
@@ -80,7 +86,8 @@ COMMIT`, endpoint, s.more))
 
 func (s *story) compare() *story {
 	s.rules.Status.AsOf = s.now
-	s.in.Snapshot = &snapshot.Snapshot{At: s.now, API: snapshot.API{Given: true, Synced: true, Node: new(s.node)}}
+	s.Apply(service.Change{Node: new(s.node)})
+	s.in.Snapshot = &snapshot.Snapshot{At: s.now, API: snapshot.API{Given: true, Synced: true, Cluster: s.log.Cluster()}}
 	s.in.Rules[inet.IPv4] = []snapshot.Rules{s.rules}
 	s.got = s.Compare(s.in)
 	s.samples = append(s.samples, s.got.Programmed...)
@@ -186,7 +193,8 @@ func TestNothingIsKeptOfADeletedService(t *testing.T) {
 	s.rules.Tables = nil
 	s.compare().now = s.now.Add(2 * time.Hour)
 	s.compare()
-	kept := len(s.frontends.all) + len(s.wanted.services) + s.wanted.history.size + len(s.totals.clusterIPs) + len(s.wanted.clusterIPs)
+	kept := len(s.frontends.all) + len(s.wanted.services) + s.wanted.history.size +
+		len(s.frontends.totals.clusterIPs) + len(s.wanted.clusterIPs)
 	if kept != 0 || s.got.Used {
 		t.Errorf("%d frontends and %d Services are left, and used is %v", len(s.frontends.all), len(s.wanted.services), s.got.Used)
 	}

@@ -42,6 +42,9 @@ func (k Kind) String() string {
 	return [...]string{"ClusterIP", "NodePort", "ExternalIP", "LoadBalancer"}[k]
 }
 
+// External reports whether the address is one that the Service's owner or its load balancer chose, and not the cluster.
+func (k Kind) External() bool { return k == ExternalIP || k == LoadBalancer }
+
 // Owner is the service port that a frontend belongs to. Service is zero if that is unknown.
 type Owner struct {
 	Service  Name
@@ -132,21 +135,4 @@ func (w *Want) Equal(v *Want) bool {
 		w.Masquerade == v.Masquerade && w.Unreachable == v.Unreachable && slices.Equal(w.Local, v.Local) &&
 		slices.Equal(w.Unproven, v.Unproven) && slices.Equal(w.NoPods, v.NoPods) &&
 		sameFirewall && slices.EqualFunc(w.Inside, v.Inside, same) && slices.EqualFunc(w.Outside, v.Outside, same)
-}
-
-// Slim returns a copy that still recognises the rules it calls for, but holds
-// no list of endpoints that it can do without.
-func (w *Want) Slim() *Want {
-	slim := func(p Policy) Policy {
-		p = slices.Clone(p)
-		for i := range p {
-			if p[i].AtMost == nil {
-				p[i].Endpoints = nil
-			}
-		}
-		return p
-	}
-	v := *w
-	v.Inside, v.Outside = slim(w.Inside), slim(w.Outside)
-	return &v
 }

@@ -1,6 +1,9 @@
-// Package snapshot is all that is known of a node at one moment, with the time
-// of each read. A running node and saved files both become a Snapshot, and
-// share everything that follows.
+// Package snapshot is all that is known of a node at one moment: its rules, its network, the API's objects and what
+// kube-proxy says.
+//
+// A running node (package live) and saved files (package capture) both become a [Snapshot], so one verdict serves both.
+// The parts are read at different times, and any read may have failed. So each comes with a status that says how old it
+// is, and a part that is missing is never taken for one that is empty.
 package snapshot
 
 import (
@@ -51,11 +54,8 @@ type API struct {
 	Given bool
 	// Synced is set once the first lists are in.
 	Synced bool
-	// Changes holds what happened since the previous snapshot, in order. From an
-	// empty start they add up to the cluster's objects, so a file gives one for each.
-	Changes []service.Change
-	// Node is this node's last known form, or nil.
-	Node *service.Node
+	// Cluster holds the objects. Beside an earlier snapshot's, it also gives every change in between.
+	service.Cluster
 	// BehindSince is zero while the view is current, and otherwise when it last was.
 	BehindSince time.Time
 	Status      source.Status
@@ -80,6 +80,8 @@ type Saved struct {
 	Text ruletext.Source
 	// OnDemand has the chains and elements that the files hold and the tables leave out.
 	OnDemand ruleset.OnDemand
+	// IPSet returns the set with a name or a [ruleset.IPSetNumber], or nil if the files lack it. It is never nil.
+	IPSet func(name string) *ruleset.IPSet
 }
 
 // Tables returns every reader's tables for a family.

@@ -89,6 +89,7 @@ func loadDumps(ctx context.Context, files Files) (*Evidence, error) {
 	}
 	saved, text := rules.saved, rules.text
 	saved.Text, saved.OnDemand = &text, text.onDemand()
+	saved.IPSet = ipsetLookup(nil)
 	s := &Evidence{
 		Snapshot: &snapshot.Snapshot{At: time.Now(), Saved: &saved}, NFTables: rules.nftables, IPTables: rules.listings,
 	}
@@ -116,7 +117,7 @@ func loadDumps(ctx context.Context, files Files) (*Evidence, error) {
 		return nil, fmt.Errorf("%s: %w", strings.Join(names, " with "), err)
 	}
 	o.notePartial(s.Saved, rules.servesSystem)
-	s.NodeName, s.API = node.Name, snapshot.API{Given: true, Synced: true, Node: node, Changes: o.changes(node.Name)}
+	s.NodeName, s.API = node.Name, snapshot.API{Given: true, Synced: true, Cluster: o.seenFrom(node.Name)}
 	s.API.Status = outcome{}.status(s.At)
 	return s, nil
 }

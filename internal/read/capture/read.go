@@ -42,6 +42,8 @@ type archive struct {
 	proxy   *savedProxy
 	host    *savedHost
 	health  kubeproxy.HealthAnswers
+	// ipvsSets holds kube-proxy's ipsets, which are all that an older snapshot has.
+	ipsets, ipvsSets []ruleset.IPSet
 }
 
 // readSnapshot reads a snapshot file in one pass. Its files may come in any order, as after repacking.
@@ -160,7 +162,8 @@ func (a *archive) readMember(name string, r io.Reader) error {
 		nftablesFile:        func() error { return a.readNFTables(r) },
 		objectsFile:         func() error { return a.readObjects(r) },
 		kubeProxyFile:       func() error { return readJSON(r, &a.proxy) },
-		hostFile:            func() error { return readJSON(r, &a.host) },
+		hostFile:            func() error { return a.readHost(r) },
+		ipsetsFile:          func() error { return readJSON(r, &a.ipsets) },
 		healthFile:          func() error { return readJSON(r, &a.health) },
 		ipvsName(inet.IPv4): func() error { return a.readIPVS(inet.IPv4, r) },
 		ipvsName(inet.IPv6): func() error { return a.readIPVS(inet.IPv6, r) },
@@ -186,12 +189,26 @@ func (a *archive) readNFTables(r io.Reader) (err error) {
 	return err
 }
 
+func (a *archive) readHost(r io.Reader) error {
+	data, err := io.ReadAll(r)
+	if err != nil {
+		return err
+	}
+	var old spannedHost
+	if err := cmp.Or(json.Unmarshal(data, &a.host), json.Unmarshal(data, &old)); err != nil || a.host == nil {
+		return err
+	}
+	old.addRouting(a.host.Network)
+	return nil
+}
+
 func (a *archive) readIPVS(f inet.Family, r io.Reader) error {
 	var state ipvs.State
 	if err := readJSON(r, &state); err != nil {
 		return err
 	}
 	a.tables = append(a.tables, state.Table(f, nil))
+	a.ipvsSets = append(a.ipvsSets, state.IPSets...)
 	return nil
 }
 
@@ -223,6 +240,7 @@ func (a *archive) snapshot() *snapshot.Snapshot {
 	m := a.manifest
 	s := &snapshot.Snapshot{At: m.Time, NodeName: m.Node, Saved: &snapshot.Saved{
 		IPTablesVariantUnknown: m.IPTablesVariantUnknown, Notes: m.Notes, Text: &a.text,
+		IPSet: ipsetLookup(slices.Concat(a.ipvsSets, a.ipsets)),
 	}}
 	for _, f := range inet.Families() {
 		family := m.family(f)
@@ -239,12 +257,12 @@ func (a *archive) snapshot() *snapshot.Snapshot {
 		s.API = snapshot.API{Given: true, Status: m.API.status(m.Time), BehindSince: m.API.BehindSince}
 	}
 	if m.API != nil && a.objects != nil {
-		s.API.Synced, s.API.Node, s.API.Changes = true, a.objects.nodes[m.Node], a.objects.changes(m.Node)
+		s.API.Synced, s.API.Cluster = true, a.objects.seenFrom(m.Node)
 		if !m.API.EndpointNodes {
-			assumeNodes(s.API.Changes)
+			assumeNodes(s.API.Cluster)
 		}
 	}
-	if n := justChanged(s.API.Changes, m.Time); n > 0 {
+	if n := justChanged(s.API.Cluster, m.Time); n > 0 {
 		s.Saved.Notes = append(s.Saved.Notes, fmt.Sprintf("%d of the EndpointSlices changed in the %v "+
 			"before the snapshot, so a mismatch in one may be a change in flight", n, inFlight))
 	}
@@ -252,10 +270,11 @@ func (a *archive) snapshot() *snapshot.Snapshot {
 }
 
 // assumeNodes takes every endpoint to be on some node, for a snapshot that kept only this node's name.
-func assumeNodes(changes []service.Change) {
-	for _, c := range changes {
-		for i := 0; c.Slice != nil && i < len(c.Slice.Endpoints); i++ {
-			c.Slice.Endpoints[i].HasNode = true
+func assumeNodes(objects service.Cluster) {
+	_, all := objects.Lists()
+	for _, slice := range all {
+		for i := range slice.Endpoints {
+			slice.Endpoints[i].HasNode = true
 		}
 	}
 }
@@ -288,9 +307,10 @@ func (a *archive) rules(readers []readerManifest) []snapshot.Rules {
 // inFlight is about how long kube-proxy may take to apply a change.
 const inFlight = 5 * time.Second
 
-func justChanged(changes []service.Change, at time.Time) (n int) {
-	for _, c := range changes {
-		if c.Slice != nil && c.Slice.Triggered.After(at.Add(-inFlight)) {
+func justChanged(objects service.Cluster, at time.Time) (n int) {
+	_, all := objects.Lists()
+	for _, slice := range all {
+		if slice.Triggered.After(at.Add(-inFlight)) {
 			n++
 		}
 	}

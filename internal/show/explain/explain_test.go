@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -22,6 +23,7 @@ import (
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
 func staleReport(edit func(*report.Report, *compare.Mismatch)) *report.Report {
@@ -74,9 +76,30 @@ func TestTheFirstScreenAnswersThePage(t *testing.T) {
 	}
 }
 
+// The kubectl plugin has only the JSON.
+func TestTheJSONGivesTheSameText(t *testing.T) {
+	r := staleReport(func(*report.Report, *compare.Mismatch) {})
+	r.Notes = []string{"a note"}
+	v4, v6 := &r.Families[inet.IPv4], &r.Families[inet.IPv6]
+	v4.Totals = compare.Totals{PortsExpected: 1, PortsProgrammed: 2, EndpointsExpected: 3, EndpointsProgrammed: 4}
+	v4.HintsIgnored, v4.Blocks = 1, []compare.Block{{Block: service.Block{Cause: service.CauseForwardingOff}}}
+	v6.Mismatches = slices.Repeat(v6.Mismatches, terminal.MaxListed+2)
+	var status terminal.Status
+	if err := json.Unmarshal([]byte(get(t, r, "/status?format=json")), &status); err != nil {
+		t.Fatal(err)
+	}
+	var p terminal.Printer
+	p.Status(&status)
+	if want := text(t, r); p.String() != want {
+		t.Errorf("got\n%s\nwant\n%s", &p, want)
+	}
+}
+
 func TestWhenARestartWillNotHelp(t *testing.T) {
 	for want, edit := range map[string]func(*report.Report, *compare.Mismatch){
-		"will not fix this: another program's rule": func(_ *report.Report, m *compare.Mismatch) { m.Culprit.Chain = "X" },
+		"will not fix this: another program's rule": func(_ *report.Report, m *compare.Mismatch) {
+			m.ForeignRule.Chain = "X"
+		},
 		"will not fix this: both iptables-legacy and iptables-nft": func(_ *report.Report, m *compare.Mismatch) {
 			m.Reason, m.Leftover = service.Shadowed, dataplane.BackendIPTNFT
 		},
@@ -96,7 +119,7 @@ func TestWhenARestartWillNotHelp(t *testing.T) {
 func TestTextFromTheKernelStaysText(t *testing.T) {
 	const hostile = "<script>\x1b[2J\n\u202e"
 	r := staleReport(func(r *report.Report, m *compare.Mismatch) {
-		r.Node, m.PortName, m.Culprit.Chain = hostile, hostile, hostile
+		r.Node, m.PortName, m.ForeignRule.Chain = hostile, hostile, hostile
 	})
 	if page := get(t, r, "/status"); strings.Contains(page, "<script") || !strings.Contains(page, "&lt;script&gt;") {
 		t.Errorf("the page does not escape it:\n%s", page)

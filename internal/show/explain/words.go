@@ -1,39 +1,24 @@
-// Package explain explains a report to a person: as a page, as text and as JSON.
-// Names and comments come from the cluster and the kernel, and are never trusted.
+// Package explain puts a report, or a trace, into words: as the page /status, as text and as JSON.
+//
+// The packages that decide hold no wording, and this one decides nothing. Each format is made from one document, so
+// they say the same. [Message] is the one sentence that is open to the network, in /healthz, so it names no Service;
+// [Detail] may.
+//
+// Names and comments come from the cluster and the kernel, and are never trusted. Each format escapes them.
 package explain
 
 import (
 	"fmt"
 	"net/netip"
-	"strconv"
 	"strings"
 	"time"
-	"unicode"
 
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
-// count gives a number with the right one of two forms.
-func count(n int, one, many string) string {
-	if n == 1 {
-		return "1 " + one
-	}
-	return fmt.Sprintf("%d %s", n, many)
-}
-
-// printable escapes whatever could move a terminal's cursor or reorder its text.
-func printable(s string) string {
-	var b strings.Builder
-	for _, r := range s {
-		if unicode.IsPrint(r) {
-			b.WriteRune(r)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteRuneToASCII(r), "'"))
-		}
-	}
-	return b.String()
-}
+func count(n int, one, many string) string { return terminal.Count(n, one, many) }
 
 func span(d time.Duration) string {
 	switch {

@@ -89,6 +89,8 @@ type Saved struct {
 	rules bytes.Buffer
 	// runs divides the rules by chain, in the order in which the chains were read.
 	runs []run
+	// ipsets holds the index of each ipset that a rule names.
+	ipsets map[uint16]bool
 }
 
 type run struct {
@@ -279,6 +281,7 @@ func (s *saver) readChain(a address) error {
 	}
 	err := s.long[a.table.Family].Dump(rulesRequest(a.table, a.name), func(m nfnl.Message) error {
 		rule.Attrs = m.Attrs
+		s.noteIPSets(m.Attrs)
 		s.writeLine(&lines, m.Type, a, s.text.line(a.table, rule), m.Attrs)
 		return nil
 	})
