@@ -33,22 +33,22 @@ func (s *Saved) noteIPSets(rule nfnl.Attrs) {
 		}
 		var offsets []int
 		e := splitExtension(data)
-		switch name := string(e.name); {
+		switch name := string(e.Name); {
 		case name == "set":
 			offsets = []int{0}
-		case name == "SET" && e.revision >= 3:
+		case name == "SET" && e.Revision >= 3:
 			offsets = []int{0, 4, 8} // to add to, to delete from, and to map by
-		case name == "SET" && e.revision >= 1:
+		case name == "SET" && e.Revision >= 1:
 			offsets = []int{0, 4}
 		}
 		for _, at := range offsets {
-			if len(e.info) < at+2 {
+			if len(e.Payload) < at+2 {
 				break
 			}
 			if s.ipsets == nil {
 				s.ipsets = map[uint16]bool{}
 			}
-			if index := binary.NativeEndian.Uint16(e.info[at:]); index != math.MaxUint16 {
+			if index := binary.NativeEndian.Uint16(e.Payload[at:]); index != math.MaxUint16 {
 				s.ipsets[index] = true
 			}
 		}
