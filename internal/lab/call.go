@@ -22,6 +22,8 @@ type Connection struct {
 	// Protocol is TCP or UDP.
 	Protocol inet.Protocol
 	To       netip.AddrPort
+	// Handshake has a TCP connection count as answered once a server has accepted it, whatever becomes of the answer.
+	Handshake bool
 }
 
 // Fate is how a connection ended, as its client saw it.
@@ -94,8 +96,11 @@ type caller struct {
 	// echo is a loopback socket that is connected to itself, in a namespace with no rules.
 	echo  int
 	calls int
-	// accepted holds the servers' ends of the present call.
+	// Clients take the ports from firstPort to lastPort in turn.
+	firstPort, lastPort int
+	// accepted holds the servers' ends of the present call, and greeting what was last written to one.
 	accepted []int
+	greeting []byte
 }
 
 func newCaller(t TB) *caller {
@@ -105,7 +110,7 @@ func newCaller(t TB) *caller {
 	t.Cleanup(func() { unix.Close(echo) })
 	self := sockaddr(netip.MustParseAddrPort("127.0.0.1:7"))
 	must(t, errors.Join(unix.Bind(echo, self), unix.Connect(echo, self)))
-	return &caller{echo: echo}
+	return &caller{echo: echo, firstPort: 1024, lastPort: 65023}
 }
 
 func (c *caller) call(conn Connection) (Result, error) {
@@ -134,6 +139,9 @@ func (c *caller) call(conn Connection) (Result, error) {
 	for range maxHops {
 		if err := c.serve(); err != nil {
 			return Result{}, err
+		}
+		if conn.Handshake && len(c.accepted) > 0 {
+			return parseAnswer(string(c.greeting))
 		}
 		if n, err := unix.Read(fd, answer[:]); err == nil {
 			return parseAnswer(string(answer[:n]))
@@ -178,10 +186,10 @@ func (c *caller) open(conn Connection) (int, error) {
 
 // bind gives a client the next free port, so that conntrack has no memory of an earlier call from it.
 func (c *caller) bind(fd int, source netip.Addr) error {
-	const firstPort, ports = 1024, 64000
+	ports := c.lastPort - c.firstPort + 1
 	for range ports {
 		c.calls++
-		err := unix.Bind(fd, sockaddr(netip.AddrPortFrom(source, uint16(firstPort+c.calls%ports))))
+		err := unix.Bind(fd, sockaddr(netip.AddrPortFrom(source, uint16(c.firstPort+c.calls%ports))))
 		if !errors.Is(err, unix.EADDRINUSE) {
 			return err
 		}

@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -70,7 +71,8 @@ func (c *caller) answerStream(s server) error {
 	c.accepted = append(c.accepted, fd)
 	local, err := unix.Getsockname(fd)
 	if err == nil {
-		_, _ = unix.Write(fd, s.answer(addrOf(local), addrOf(client))) // The client judges whether it arrives.
+		c.greeting = s.answer(addrOf(local), addrOf(client))
+		_, _ = unix.Write(fd, c.greeting) // The client judges whether it arrives.
 	}
 	return err
 }
@@ -83,7 +85,11 @@ func (*caller) answerDatagram(s server) error {
 	}
 	local := [16]byte(control[unix.CmsgLen(0):])
 	answer := s.answer(netip.AddrFrom16(local).Unmap(), addrOf(client))
-	_ = unix.Sendmsg(s.fd, answer, unix.PktInfo6(&unix.Inet6Pktinfo{Addr: local}), client, 0) // It may have no route.
+	from := unix.Inet6Pktinfo{Addr: local}
+	if netip.AddrFrom16(local).IsLinkLocalUnicast() { // it is an address only on its own link
+		from.Ifindex = binary.NativeEndian.Uint32(control[unix.CmsgLen(len(local)):])
+	}
+	_ = unix.Sendmsg(s.fd, answer, unix.PktInfo6(&from), client, 0) // It may have no route.
 	return nil
 }
 

@@ -68,7 +68,15 @@ type podLayout func(s scripts, node *Namespace, pods []attachment)
 
 func (a *API) addWired(t TB, name string, layout podLayout) *Cluster {
 	t.Helper()
-	c := &Cluster{Namespace: NewNamespace(t), API: a, Name: name}
+	c := newWired(t, layout)
+	c.API, c.Name = a, name
+	c.Apply(t, Node(name))
+	return c
+}
+
+func newWired(t TB, layout podLayout) *Cluster {
+	t.Helper()
+	c := &Cluster{Namespace: NewNamespace(t)}
 	c.Outside, c.Pod, c.Backends = NewNamespace(t), NewNamespace(t), NewNamespace(t)
 	c.localPods = []*Namespace{NewNamespace(t), NewNamespace(t)}
 	c.tune(t)
@@ -87,7 +95,6 @@ func (a *API) addWired(t TB, name string, layout podLayout) *Cluster {
 			}
 		}
 	}
-	c.Apply(t, Node(name))
 	return c
 }
 

@@ -32,6 +32,9 @@ const (
 	maxAttempts = 10
 )
 
+// procNet is of the calling thread's network namespace, as the sockets that it opens are.
+const procNet = "/proc/thread-self/net/"
+
 // abi is what differs between the families.
 type abi struct {
 	family        inet.Family
@@ -46,9 +49,9 @@ type abi struct {
 
 func abiOf(f inet.Family) abi {
 	if f == inet.IPv4 {
-		return abi{f, unix.AF_INET, unix.SOL_IP, 112, 88, "/proc/net/ip_tables_names", "iptables-legacy", "-4"}
+		return abi{f, unix.AF_INET, unix.SOL_IP, 112, 88, procNet + "ip_tables_names", "iptables-legacy", "-4"}
 	}
-	return abi{f, unix.AF_INET6, unix.SOL_IPV6, 168, 140, "/proc/net/ip6_tables_names", "ip6tables-legacy", "-6"}
+	return abi{f, unix.AF_INET6, unix.SOL_IPV6, 168, 140, procNet + "ip6_tables_names", "ip6tables-legacy", "-6"}
 }
 
 // tables lists the tables that exist. Naming any other would create it.

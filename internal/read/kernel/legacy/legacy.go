@@ -57,6 +57,14 @@ func New(beat time.Duration, lockDir string, notify func()) *Poller {
 	return p
 }
 
+// Read reads a family's tables once, in the calling thread's network namespace.
+func Read(f inet.Family) ([]*ruleset.Table, error) {
+	r := &reader{Poller: New(tick, "", nil), conn: conn{abi: abiOf(f)}}
+	defer r.conn.close()
+	s, err := r.read(ruleset.Snapshot{})
+	return s.Tables, err
+}
+
 // Snapshot returns a family's tables.
 func (p *Poller) Snapshot(f inet.Family) ruleset.Snapshot {
 	latest := p.loops[f].Latest()

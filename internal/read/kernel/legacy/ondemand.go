@@ -7,7 +7,7 @@ import (
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
-// NewOnDemand returns an OnDemand for the process's network namespace. It copies a table
+// NewOnDemand returns an OnDemand for the calling thread's network namespace. It copies a table
 // when a chain of it is first asked for, and answers from that copy ever after.
 func NewOnDemand() ruleset.OnDemand { return dataplane.IPTablesOnDemand(openTable) }
 
