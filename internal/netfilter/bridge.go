@@ -16,23 +16,22 @@ import (
 func (w *walk) enterBridge(f *flow) {
 	w.bridgeHook(ruleset.Prerouting, f, func(w *walk, f *flow) {
 		bridge := f.In.Link
-		f.InPort, f.onBridge, f.addressed = bridge.CallsNetfilter, bridge.CallsNetfilter, End{}
-		if w.sendsStraight(f, bridge) {
-			f.addressed = f.Dst
-		}
-		straight := f.addressed.Addr.IsValid()
+		f.InPort, f.addressed = bridge.CallsNetfilter, f.Dst
+		f.OutPort = w.sendsStraight(f, bridge)
 		switch {
-		case straight && f.Role != Discovery && !w.findsEachOther(f, bridge):
+		case f.OutPort && f.Role != Discovery && !w.findsEachOther(f, bridge):
 		case bridge.CallsNetfilter:
-			w.hook(w.hooks.ip[ruleset.Prerouting], f, (*walk).afterBridgePrerouting)
-		case !straight:
-			w.hook(w.hooks.ip[ruleset.Prerouting], f, (*walk).routeArriving)
+			straight := f.OutPort
+			f.OutPort = false
+			w.hook(w.hooks.ip[ruleset.Prerouting], f, func(w *walk, f *flow) { w.afterBridgePrerouting(f, straight) })
+		case !f.OutPort:
+			w.upFromBridge(f, (*walk).preroute)
 		case f.Role == Reply && f.translated && w.stops(f, Yes, BridgeNetfilterOff, bridge, ""):
 		default:
 			if f.Role == Reply && f.translated { // which only a question about the rules alone gets to
 				f.Tuple = f.sent.reversed()
 			}
-			f.way, f.Out, f.OutPort = onLink(bridge), f.In, true
+			f.way, f.Out = onLink(bridge), f.In
 			w.bridgeHook(ruleset.Forward, f, (*walk).transmit)
 		}
 	})
@@ -61,14 +60,26 @@ func (w *walk) sendsStraight(f *flow, bridge *routing.Link) bool {
 	return inSubnet(f.Dst.Addr) && inSubnet(f.Src.Addr)
 }
 
-func (w *walk) afterBridgePrerouting(f *flow) {
-	if f.addressed.Addr != f.Dst.Addr || !f.Dst.Addr.IsValid() {
-		f.OutPort = false
-		w.routeArriving(f)
-		return
+// afterBridgePrerouting routes at once a packet whose destination has changed: see br_nf_pre_routing_finish.
+func (w *walk) afterBridgePrerouting(f *flow, straight bool) {
+	switch {
+	case f.addressed.Addr != f.Dst.Addr || !f.Dst.Addr.IsValid():
+		w.routeIn(f, func(w *walk, f *flow) {
+			switch bridge := f.In.Link; {
+			case w.exit(f.way).Link != bridge:
+				if !w.refusesArrival(f) {
+					w.upFromBridge(f, (*walk).inputOrForward)
+				}
+			case !bridge.Forwards || !w.stopsSource(f):
+				w.crossBridge(f)
+			}
+		})
+	case straight:
+		f.way = onLink(f.In.Link)
+		w.crossBridge(f)
+	default:
+		w.upFromBridge(f, (*walk).routeArriving)
 	}
-	f.way = onLink(f.In.Link)
-	w.crossBridge(f)
 }
 
 // crossBridge takes a packet from one port of its bridge to another.
@@ -89,25 +100,24 @@ func (w *walk) crossBridge(f *flow) {
 	})
 }
 
-// upFromBridge takes a packet from the bridge that it came by, if any, to the IP layer.
+// upFromBridge takes a packet from the bridge that it came by to that bridge's own interface.
 func (w *walk) upFromBridge(f *flow, next onward) {
-	if f.In.isBridge() {
-		w.bridgeHook(ruleset.Input, f, next)
+	w.bridgeHook(ruleset.Input, f, func(w *walk, f *flow) { w.receive(f, next) })
+}
+
+// downToPort takes a packet from the interface that it leaves by to one of its ports, if it has any.
+func (w *walk) downToPort(f *flow) {
+	if f.Out.isBridge() {
+		w.bridgeHook(ruleset.Output, f, (*walk).leaveByPort)
 	} else {
-		next(w, f)
+		w.onDevice(w.hooks.egress, f, f.Out, true, (*walk).leave)
 	}
 }
 
-// downToBridge takes a packet from the IP layer to a port of the bridge that it leaves by, if any.
-func (w *walk) downToBridge(f *flow, next onward) {
-	switch {
-	case !f.Out.isBridge() || len(w.hooks.bridge[ruleset.Output])+len(w.hooks.bridge[ruleset.Postrouting]) == 0:
-		next(w, f)
-	case f.OutPort:
-		w.bridgeHook(ruleset.Postrouting, f, next)
-	default:
-		w.bridgeHook(ruleset.Output, f, func(w *walk, f *flow) { w.bridgeHook(ruleset.Postrouting, f, next) })
-	}
+func (w *walk) leaveByPort(f *flow) {
+	w.bridgeHook(ruleset.Postrouting, f, func(w *walk, f *flow) {
+		w.onDevice(w.hooks.egress, f, f.Out, true, (*walk).leave)
+	})
 }
 
 // bridgeHook runs the chains of the bridge family. The interfaces that they see are ports, which aren't known.

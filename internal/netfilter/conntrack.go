@@ -116,7 +116,8 @@ func (f *flow) wantsNAT(hook ruleset.Hook) bool {
 }
 
 // translate records a DNAT in the entry. The zero address is a redirect to the node.
-func (w *walk) translate(f *flow, hook ruleset.Hook, to netip.AddrPort) {
+// It reports whether there was an address to use.
+func (w *walk) translate(f *flow, hook ruleset.Hook, to netip.AddrPort) bool {
 	server := &f.Entry.Reply.Src
 	switch {
 	case to.Addr().IsValid():
@@ -124,7 +125,10 @@ func (w *walk) translate(f *flow, hook ruleset.Hook, to netip.AddrPort) {
 	case hook == ruleset.Output:
 		server.Addr = inet.PerFamily[netip.Addr]{inet.Localhost(), netip.IPv6Loopback()}[w.family]
 	default:
-		server.Addr = w.firstAddress(f.In, server.Addr)
+		server.Addr = w.firstAddress(f.In)
+		if !server.Addr.IsValid() && f.In.Link != nil && !w.question.RulesOnly && !w.state.SettingsUnknown {
+			return false
+		}
 	}
 	if to.Port() != 0 {
 		server.Ports = Ports{to.Port(), to.Port()}
@@ -134,14 +138,15 @@ func (w *walk) translate(f *flow, hook ruleset.Hook, to netip.AddrPort) {
 		f.Entry.Status |= ruleset.StatusDNAT
 	}
 	f.translated = f.translated || f.Role == Request && f.Tunnel == nil
+	return true
 }
 
 // firstAddress returns the address to which a redirect sends what arrives by an interface, or zero.
-func (r *router) firstAddress(in Interface, like netip.Addr) netip.Addr {
+// See https://github.com/torvalds/linux/blob/v6.6/net/netfilter/nf_nat_redirect.c.
+func (r *router) firstAddress(in Interface) netip.Addr {
 	for _, a := range r.state.Addresses {
-		addr := a.Prefix.Addr()
-		if in.Link != nil && a.Link == in.Link.Index && (addr.Is4() || addr.IsGlobalUnicast() == like.IsGlobalUnicast()) {
-			return addr
+		if in.Link != nil && a.Link == in.Link.Index && !a.Tentative {
+			return a.Prefix.Addr()
 		}
 	}
 	return netip.Addr{}

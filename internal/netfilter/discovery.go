@@ -131,7 +131,7 @@ func (w *walk) announce(f *flow, d discovery, m message) {
 		Tuple: Tuple{Dst: End{Addr: m.to}, Src: End{Addr: m.from}}, Protocol: icmpv6, Role: Discovery, ICMPType: m.kind,
 		OutPort: d.across,
 	}
-	f.way, f.reroute, f.looped = onLink(link), false, false
+	f.way, f.routed = onLink(link), true
 	if m.fromNode {
 		w.output(f)
 	} else {

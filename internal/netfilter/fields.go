@@ -124,17 +124,17 @@ func (t *tester) number(f ruleset.Field) (_ number, has bool) {
 	case ruleset.FieldUser, ruleset.FieldGroup:
 		return anyNumber(), p.FromSocket
 	case ruleset.FieldDstType:
-		return t.addressType(p.Dst.Addr, Interface{}), true
+		return t.routeType(p.Dst.Addr, Interface{}), true
 	case ruleset.FieldSrcType:
-		return t.addressType(p.Src.Addr, Interface{}), true
+		return t.routeType(p.Src.Addr, Interface{}), true
 	case ruleset.FieldDstTypeOnIn:
-		return t.addressType(p.Dst.Addr, p.In), true
+		return t.routeType(p.Dst.Addr, p.In), true
 	case ruleset.FieldSrcTypeOnIn:
-		return t.addressType(p.Src.Addr, p.In), true
+		return t.routeType(p.Src.Addr, p.In), true
 	case ruleset.FieldDstTypeOnOut:
-		return t.addressType(p.Dst.Addr, p.Out), true
+		return t.routeType(p.Dst.Addr, p.Out), true
 	case ruleset.FieldSrcTypeOnOut:
-		return t.addressType(p.Src.Addr, p.Out), true
+		return t.routeType(p.Src.Addr, p.Out), true
 	case ruleset.FieldUnknown, ruleset.FieldNumber:
 		return anyNumber(), true
 	default:

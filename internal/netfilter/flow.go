@@ -15,13 +15,11 @@ type situation struct {
 	Packet
 	// way is the packet's route, once it has one.
 	way Way
-	// reroute is set once the node's own packet must be routed again, with rerouteMark.
-	reroute     bool
-	rerouteMark Bits
-	// skipsHook is set when IPVS has taken the packet out of its hook, and looped once it has gone round by loopback.
-	skipsHook, looped bool
-	// onBridge is set while the bridge that the packet came by may carry it on, and addressed is where it was sent.
-	onBridge  bool
+	// skipsHook is set when IPVS has taken the packet out of its hook.
+	skipsHook bool
+	// routed is set while a packet that arrives needs no routing decision, as when it has gone round by loopback.
+	routed bool
+	// addressed is where a packet that came by a bridge was sent.
 	addressed End
 	// inner is the flow whose packet this one wraps, or nil.
 	inner *flow
@@ -70,6 +68,9 @@ func (s *flows) push(f *flow) int {
 	s.stack = append(s.stack, f)
 	return len(s.stack) - 1
 }
+
+// drop takes some forks off the stack, and moves those above them down.
+func (s *flows) drop(from, end int) { s.stack = s.stack[:from+copy(s.stack[from:], s.stack[end:])] }
 
 // join joins those of the forks on the stack, from one on, that are alike.
 func (s *flows) join(from int, r *record) {

@@ -118,7 +118,7 @@ func (w *walk) pass(stages []stage, from int) {
 				w.inAnyOrder(stages[:tied], w.flows.stack[i])
 			}
 		}
-		w.flows.stack = w.flows.stack[:from+copy(w.flows.stack[from:], w.flows.stack[end:])]
+		w.flows.drop(from, end)
 		if w.record.forks != forks {
 			w.flows.join(from, &w.record)
 		}
@@ -152,13 +152,22 @@ func (w *walk) nat(s *stage, f *flow) {
 	if f.wantsNAT(s.hook) {
 		w.pass(s.chains, from)
 	}
-	for _, f := range w.flows.stack[from:] {
+	end := len(w.flows.stack)
+	for i := from; i < end; i++ {
+		f := w.flows.stack[i]
 		before := f.Dst.Addr
 		f.applyNAT(natSide(s.hook))
-		if s.hook == ruleset.Output && f.Dst.Addr != before {
-			f.reroute, f.rerouteMark = true, f.Mark
+		switch {
+		case f.Dst.Addr == before:
+			w.flows.push(f)
+		case s.hook == ruleset.Output:
+			w.routeAgain(f)
+		default:
+			f.routed = false
+			w.flows.push(f)
 		}
 	}
+	w.flows.drop(from, end)
 }
 
 // runChain runs a base chain, and pushes the forks that it lets pass.
@@ -176,10 +185,11 @@ func (w *walk) runChain(s *stage, f *flow) {
 			continue
 		}
 		next.labels = e.labels
-		if s.chain.Chain.Base.Reroutes && next.Mark != mark {
-			next.reroute, next.rerouteMark = true, next.Mark
-		}
-		if w.takeExit(s, next, e.action) {
+		switch {
+		case !w.takeExit(s, next, e.action):
+		case s.chain.Chain.Base.Reroutes && next.Mark != mark:
+			w.routeAgain(next)
+		default:
 			w.flows.push(next)
 		}
 	}
@@ -204,8 +214,9 @@ func (w *walk) takeExit(s *stage, f *flow, action ruleset.Action) bool {
 	case ruleset.DNAT:
 		if s.kind == ipvsStage {
 			f.balanceTo(to)
-		} else if s.chain.Chain.Base.Redirects() {
-			w.translate(f, s.hook, netip.AddrPort(to))
+		} else if s.chain.Chain.Base.Redirects() && !w.translate(f, s.hook, netip.AddrPort(to)) {
+			w.end(f, NoRoute, f.In.Link)
+			return false
 		}
 	case ruleset.SNAT:
 		if s.chain.Chain.Base.NAT && natSide(s.hook) == ruleset.Src && !w.masquerade(f, to) {

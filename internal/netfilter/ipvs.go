@@ -41,7 +41,7 @@ func (f *flow) balanceTo(server ruleset.DNAT) {
 
 // sendByIPVS routes a packet that IPVS has taken. One for the node itself goes on from where it was.
 func (w *walk) sendByIPVS(f *flow) {
-	f.skipsHook, f.reroute = false, false
+	f.skipsHook = false
 	w.route(f, lookup{Tuple: Tuple{Dst: End{Addr: f.Dst.Addr}}, in: w.loopback()}, func(w *walk, f *flow) {
 		switch out := w.exit(f.way); {
 		case !out.isLoopback():

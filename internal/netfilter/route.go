@@ -238,6 +238,27 @@ func (r *router) isLocal(a netip.Addr) Answer {
 	return is(r.addressType(a, Interface{}) == exactly(unix.RTN_LOCAL))
 }
 
+// routeType is addressType as rules see it. IPv6 looks the address up in earnest, so its route may refuse.
+// See https://github.com/torvalds/linux/blob/v6.1/net/ipv6/netfilter/nft_fib_ipv6.c.
+func (t *tester) routeType(a netip.Addr, on Interface) number {
+	kind := t.addressType(a, on)
+	if t.family == inet.IPv4 || kind != exactly(unix.RTN_UNICAST) {
+		return kind
+	}
+	ways := t.ways(&lookup{Tuple: Tuple{Dst: End{Addr: a}}}, nil)
+	switch way := oneWay(ways); {
+	case way.Kind == routing.Blackhole:
+		return exactly(unix.RTN_BLACKHOLE)
+	case way.Kind == routing.Unreachable:
+		return exactly(unix.RTN_UNREACHABLE)
+	case way.Kind == routing.Prohibit:
+		return exactly(unix.RTN_PROHIBIT)
+	case slices.ContainsFunc(ways, Way.Refuses):
+		return number{low: unix.RTN_UNICAST, high: unix.RTN_PROHIBIT}
+	}
+	return kind
+}
+
 // addressType returns the kind of route that the local table has for an address, as the kernel numbers it.
 // on is zero, or the interface that a local address must belong to.
 func (r *router) addressType(a netip.Addr, on Interface) number {

@@ -2,7 +2,6 @@ package netfilter
 
 import (
 	"slices"
-	"strings"
 
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/routing"
@@ -22,7 +21,6 @@ const packetWork = 16
 // originate starts a packet that the node sends.
 func (w *walk) originate(f *flow) {
 	f.FromSocket = f.inner == nil || f.inner.FromSocket
-	f.reroute, f.looped, f.onBridge = false, false, false
 	if f.Src.Addr.IsValid() || f.Role == Ack && f.Tunnel == nil {
 		w.route(f, f.lookup(w.loopback()), (*walk).output)
 		return
@@ -46,19 +44,24 @@ func (w *walk) output(f *flow) {
 	}
 }
 
+// routeAgain follows a change that the output hook has made to a packet, and pushes each fork that has a route.
+// See ip_route_me_harder in https://github.com/torvalds/linux/blob/v6.1/net/ipv4/netfilter.c.
+func (w *walk) routeAgain(f *flow) {
+	if f.Role == Discovery {
+		w.flows.push(f)
+		return
+	}
+	w.route(f, f.lookup(w.loopback()), func(w *walk, f *flow) {
+		if !w.stopsLocalNet(f, w.exit(f.way), f.Src) {
+			w.flows.push(f)
+		}
+	})
+}
+
 func (w *walk) afterOutput(f *flow) {
-	switch {
-	case f.skipsHook:
+	if f.skipsHook {
 		w.sendByIPVS(f)
-	case f.reroute:
-		l := f.lookup(w.loopback())
-		l.mark, f.reroute, f.rerouteMark = f.rerouteMark, false, Bits{}
-		w.route(f, l, func(w *walk, f *flow) {
-			if !w.stopsLocalNet(f, w.exit(f.way), f.Src) {
-				w.postroute(f)
-			}
-		})
-	default:
+	} else {
 		w.postroute(f)
 	}
 }
@@ -106,7 +109,7 @@ func (w *walk) take(f *flow, way Way, fork int32, next onward) {
 
 // arrive starts a packet that comes in by an interface.
 func (w *walk) arrive(f *flow, by Interface) {
-	f.looped, f.reroute = false, false
+	f.routed = false
 	switch {
 	case by.Link == nil || w.question.RulesOnly:
 	case w.stops(f, is(by.Link.Down), NoRoute, by.Link, ""):
@@ -120,6 +123,7 @@ func (w *walk) arrive(f *flow, by Interface) {
 	w.ingress(f, by)
 }
 
+// ingress takes a packet from the wire to the interface, by one of its ports if it has any.
 func (w *walk) ingress(f *flow, by Interface) {
 	f.In, f.Out = by, Interface{}
 	if link := by.Link; link != nil && !w.question.RulesOnly {
@@ -127,90 +131,71 @@ func (w *walk) ingress(f *flow, by Interface) {
 			w.giveUp(f, "a VRF")
 			return
 		}
-		if link.Programs || by.isBridge() && w.ofEveryPort(link, hasPrograms) != No && !w.state.SettingsUnknown {
+		if by.isBridge() && w.ofEveryPort(link, hasPrograms) != No && !w.state.SettingsUnknown {
 			f.Mark = unknownBits()
 		}
 	}
-	w.onDevice(w.hooks.ingress, f, by, (*walk).receive)
+	w.onDevice(w.hooks.ingress, f, by, true, func(w *walk, f *flow) {
+		if f.In.isBridge() {
+			w.enterBridge(f)
+		} else {
+			w.receive(f, (*walk).preroute)
+		}
+	})
 }
 
 func hasPrograms(port Interface) Answer { return is(port.Link.Programs) }
 
-// onDevice runs the ingress or egress chains that are attached to an interface, or that may be: those of its ports.
-func (w *walk) onDevice(stages []stage, f *flow, device Interface, next onward) {
-	for i, s := range stages {
-		attached := func(i Interface) (answer Answer) {
-			for name := range strings.FieldsSeq(s.chain.Chain.Base.Devices) {
-				name, prefix := strings.CutSuffix(name, "*")
-				answer = max(answer, w.chains.hasName(i, name, prefix))
-			}
-			return answer
-		}
-		runs := attached(device)
-		if runs == No && device.Link != nil && slices.ContainsFunc(w.state.Links, func(port routing.Link) bool {
-			return port.Master == device.Link.Index && attached(Interface{Link: &port}) != No
-		}) {
-			runs = Maybe
-		}
-		if runs == No {
-			continue
-		}
-		rest := func(w *walk, f *flow) { w.onDevice(stages[i+1:], f, device, next) }
-		if runs == Maybe {
-			const what = "the interface that the chain is attached to"
-			fork, past := w.record.newFork(), w.flows.copy(f)
-			w.guess(past, what, fork, false)
-			rest(w, past)
-			w.guess(f, what, fork, true)
-		}
-		w.hook(stages[i:i+1], f, rest)
-		return
+// receive has the interface itself take a packet in.
+func (w *walk) receive(f *flow, next onward) {
+	if f.In.Link != nil && f.In.Link.Programs && !w.question.RulesOnly {
+		f.Mark = unknownBits()
 	}
-	next(w, f)
+	w.onDevice(w.hooks.ingress, f, f.In, false, next)
 }
 
-func (w *walk) receive(f *flow) {
-	if f.In.isBridge() {
-		w.enterBridge(f)
-		return
-	}
-	f.onBridge = false
-	w.hook(w.hooks.ip[ruleset.Prerouting], f, (*walk).routeArriving)
-}
+func (w *walk) preroute(f *flow) { w.hook(w.hooks.ip[ruleset.Prerouting], f, (*walk).routeArriving) }
 
 func (w *walk) routeArriving(f *flow) {
-	switch {
-	case f.looped || f.Role == Discovery:
+	if f.routed {
 		w.input(f)
-	case !w.stopsLocalNet(f, f.In, f.Dst):
-		w.route(f, f.lookup(f.In), (*walk).admit)
+	} else {
+		w.routeIn(f, (*walk).admit)
 	}
 }
 
-// admit goes on from the routing decision for a packet that has arrived.
-func (w *walk) admit(f *flow) {
-	in := f.In.Link
-	switch {
-	case f.way.Kind == routing.Local:
-		if !w.stopsSource(f) {
-			w.input(f)
-		}
-	case f.onBridge && w.exit(f.way).Link == in:
-		// It needs no forwarding: see br_nf_pre_routing_finish in
-		// https://github.com/torvalds/linux/blob/v6.1/net/bridge/br_netfilter_hooks.c.
-		if !in.Forwards || !w.stopsSource(f) {
-			w.crossBridge(f)
-		}
-	case w.stops(f, is(in != nil && !in.Forwards), ForwardingOff, in, ""), w.stopsSource(f):
-	default:
-		f.Out = w.exit(f.way)
-		w.upFromBridge(f, func(w *walk, f *flow) { w.hook(w.hooks.ip[ruleset.Forward], f, (*walk).postroute) })
+// routeIn makes the routing decision for a packet that has arrived.
+func (w *walk) routeIn(f *flow, next onward) {
+	if !w.stopsLocalNet(f, f.In, f.Dst) && !w.stopsLocalNet(f, f.In, f.Src) {
+		w.route(f, f.lookup(f.In), next)
 	}
+}
+
+// admit goes on from that decision.
+func (w *walk) admit(f *flow) {
+	if !w.refusesArrival(f) {
+		w.inputOrForward(f)
+	}
+}
+
+func (w *walk) refusesArrival(f *flow) bool {
+	in := f.In.Link
+	stays := f.way.Kind == routing.Local
+	return w.stops(f, is(!stays && in != nil && !in.Forwards), ForwardingOff, in, "") || w.stopsSource(f)
+}
+
+func (w *walk) inputOrForward(f *flow) {
+	if f.way.Kind == routing.Local {
+		w.input(f)
+		return
+	}
+	f.Out = w.exit(f.way)
+	w.hook(w.hooks.ip[ruleset.Forward], f, (*walk).postroute)
 }
 
 func (w *walk) input(f *flow) {
 	f.Out = Interface{}
-	w.upFromBridge(f, func(w *walk, f *flow) { w.hook(w.hooks.ip[ruleset.Input], f, (*walk).deliver) })
+	w.hook(w.hooks.ip[ruleset.Input], f, (*walk).deliver)
 }
 
 func (w *walk) deliver(f *flow) {
@@ -238,14 +223,18 @@ func (w *walk) postroute(f *flow) {
 func (w *walk) transmit(f *flow) {
 	w.confirm(f)
 	f.In = Interface{}
-	w.downToBridge(f, func(w *walk, f *flow) { w.onDevice(w.hooks.egress, f, f.Out, (*walk).leave) })
+	if f.OutPort {
+		w.leaveByPort(f)
+	} else {
+		w.onDevice(w.hooks.egress, f, f.Out, false, (*walk).downToPort)
+	}
 }
 
 func (w *walk) leave(f *flow) {
 	out := f.Out.Link
 	switch {
 	case f.Out.isLoopback(): // it keeps its mark, its route and its entry
-		f.looped, f.FromSocket = true, false
+		f.routed, f.FromSocket = true, false
 		w.ingress(f, f.Out)
 	case f.Role == Discovery:
 		w.arrived(f, false)
@@ -255,14 +244,14 @@ func (w *walk) leave(f *flow) {
 		w.arrived(f, false)
 	case out.Tunnel != nil:
 		w.wrap(f, out)
-	case f.Role != Request || f.OutPort && f.Dst == f.addressed || w.findsNeighbour(f, out, f.nextHop(), true):
+	case f.Role != Request || f.OutPort && f.Dst.Addr == f.addressed.Addr || w.findsNeighbour(f, out, f.nextHop(), true):
 		w.arrived(f, false)
 	}
 }
 
 // stopsLocalNet reports whether a packet is stopped for having an address of 127.0.0.0/8 on another interface.
 func (w *walk) stopsLocalNet(f *flow, on Interface, end End) bool {
-	if !end.Addr.IsLoopback() || on.isLoopback() {
+	if !end.Addr.IsLoopback() || on.isLoopback() && (f.In == Interface{} || w.family == inet.IPv6) {
 		return false
 	}
 	stopped := is(w.family == inet.IPv6 || on.Link != nil && !on.Link.RouteLocalnet)

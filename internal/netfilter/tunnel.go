@@ -14,12 +14,30 @@ import (
 // nextHop returns the host on the link that the packet is handed to.
 func (f *flow) nextHop() netip.Addr { return cmp.Or(f.way.Hop.Gateway, f.Dst.Addr) }
 
-// hopTo returns the host on a link by which an address is reached.
+// hopTo returns the host on a link by which an address is reached. That host sends what comes from the address,
+// whatever the routing rules say of the way back.
 func (w *walk) hopTo(addr netip.Addr, link *routing.Link) netip.Addr {
-	if way := WayFromNode(w.state, addr); way.Hop.Link == link.Index {
+	if way := w.usualWay(addr); way.Hop.Link == link.Index {
 		return cmp.Or(way.Hop.Gateway, addr)
 	}
+	for i := range w.state.Routes {
+		route := &w.state.Routes[i]
+		if len(route.Hops) == 1 && route.Hops[0].Link == link.Index && route.To.Contains(addr) {
+			return cmp.Or(route.Hops[0].Gateway, addr)
+		}
+	}
 	return addr
+}
+
+// usualWay tells where an address lies: by the main table, or else as the node would send to it.
+func (w *walk) usualWay(addr netip.Addr) Way {
+	route := w.state.Find(routing.MainTable, netip.Addr{}, addr, 0)
+	if route == nil || route.Kind != routing.Unicast || route.To.Bits() == 0 {
+		if way := WayFromNode(w.state, addr); route == nil || !way.Refuses() {
+			return way
+		}
+	}
+	return oneWay(addRoute(nil, nil, route))
 }
 
 // outer returns the packet that a tunnel sends for a next hop, without its source unless the tunnel fixes that.
@@ -39,7 +57,8 @@ func (w *walk) outer(f *flow, link *routing.Link, hop netip.Addr) *flow {
 	outer.inner = f
 	outer.Packet = Packet{
 		Tuple:    Tuple{Dst: End{Addr: remote}, Src: End{Addr: tunnel.Local}},
-		Protocol: tunnel.Protocol, Role: f.Role, Tunnel: link, labels: labels{Mark: f.Mark, lists: f.lists, returning: f.returning},
+		Protocol: tunnel.Protocol, Role: f.Role, Tunnel: link,
+		labels: labels{Mark: f.Mark, lists: f.lists, returning: f.returning},
 	}
 	if tunnel.Protocol == inet.UDP {
 		outer.Dst.Ports, outer.Src.Ports = Ports{tunnel.Port, tunnel.Port}, ephemeral()
@@ -66,7 +85,7 @@ func (w *walk) arriveWrapped(f *flow, link *routing.Link) {
 		return
 	}
 	remote := outer.Dst.Addr
-	way := WayFromNode(w.state, remote)
+	way := w.usualWay(remote)
 	if w.stops(outer, is(way.Refuses()), NoRoute, nil, "") {
 		return
 	}
