@@ -131,8 +131,9 @@ func (c *caller) call(conn Connection) (Result, error) {
 	if err == nil && conn.Protocol == inet.UDP {
 		_, err = unix.Write(fd, []byte("?"))
 	}
-	// EPERM means that the sender's own rules stopped a datagram. A refusal may follow.
-	if err != nil && !errors.Is(err, unix.EINPROGRESS) && !errors.Is(err, unix.EPERM) {
+	// These mean that the sender's own rules stopped a datagram. A refusal may follow.
+	stopped := errors.Is(err, unix.EPERM) || errors.Is(err, unix.ENOBUFS)
+	if err != nil && !errors.Is(err, unix.EINPROGRESS) && !stopped {
 		return failure(err)
 	}
 	var answer [128]byte
@@ -197,8 +198,10 @@ func (c *caller) bind(fd int, source netip.Addr) error {
 	return unix.EADDRINUSE
 }
 
+// hangUp closes the client first. It could otherwise answer a reset with an ACK, which a SYN cookie lets in again.
 func (c *caller) hangUp(client int) {
-	for _, fd := range append(c.accepted, client) {
+	unix.Close(client)
+	for _, fd := range c.accepted {
 		unix.Close(fd)
 	}
 	c.accepted = nil

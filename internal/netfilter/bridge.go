@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/routing"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
@@ -65,13 +66,13 @@ func (w *walk) afterBridgePrerouting(f *flow, straight bool) {
 	switch {
 	case f.addressed.Addr != f.Dst.Addr || !f.Dst.Addr.IsValid():
 		w.routeIn(f, func(w *walk, f *flow) {
-			switch bridge := f.In.Link; {
-			case w.exit(f.way).Link != bridge:
-				if !w.refusesArrival(f) {
-					w.upFromBridge(f, (*walk).inputOrForward)
-				}
-			case !bridge.Forwards || !w.stopsSource(f):
+			// IPv6 only looks at its forwarding setting later, so a packet that stays on the bridge doesn't need it.
+			switch stays := w.exit(f.way) == f.In; {
+			case !(stays && w.family == inet.IPv6) && w.refusesArrival(f):
+			case stays:
 				w.crossBridge(f)
+			default:
+				w.upFromBridge(f, (*walk).inputOrForward)
 			}
 		})
 	case straight:
@@ -85,8 +86,11 @@ func (w *walk) afterBridgePrerouting(f *flow, straight bool) {
 // crossBridge takes a packet from one port of its bridge to another.
 func (w *walk) crossBridge(f *flow) {
 	bridge := f.In.Link
-	if f.Src.Addr == f.Dst.Addr && !f.Src.Any && !f.Dst.Any && !bridge.Hairpin {
+	if f.Src.Addr == f.Dst.Addr && !f.Src.Any && !f.Dst.Any {
 		off := w.ofEveryPort(bridge, func(port Interface) Answer { return is(!port.Link.Hairpin) })
+		if bridge.Hairpin { // it is promiscuous, so the node routes a copy, which only some kernels still translate
+			off = min(off, Maybe)
+		}
 		if w.stops(f, off, HairpinOff, bridge, "the hairpin mode of the client's port") {
 			return
 		}

@@ -28,6 +28,7 @@ type interpreter struct {
 	// kept holds what chains did with the packet. Without it, chains that each
 	// jump twice to the next would take time that doubles with each.
 	kept        map[visit]*outcome
+	listings    map[listing]*listing
 	uncertainty Uncertainty
 }
 
@@ -124,13 +125,16 @@ func (in *interpreter) narrow(list []branch) []branch {
 	if len(list) <= maxLive {
 		return list
 	}
-	mark, connMark := list[0].Mark, list[0].connMark
+	mark, connMark, lists := list[0].Mark, list[0].connMark, list[0].lists
 	for i := range list {
+		if list[i].lists != lists {
+			lists = in.shared(listing{lost: true})
+		}
 		mark, connMark = mark.either(list[i].Mark), connMark.either(list[i].connMark)
 	}
 	merged := list[:0]
 	for _, b := range list {
-		b.Mark, b.connMark = mark, connMark
+		b.Mark, b.connMark, b.lists = mark, connMark, lists
 		merged = in.add(merged, &b)
 	}
 	return merged

@@ -21,6 +21,8 @@ type Entry struct {
 	mark Bits
 	// hadNAT tells, for each side, that the NAT chains have had their one chance.
 	hadNAT [2]bool
+	// masqueradedOn is the interface whose address the client was given, or zero.
+	masqueradedOn routing.LinkIndex
 }
 
 // state returns the packet's bit of [ruleset.FieldState].
@@ -159,6 +161,7 @@ func (w *walk) masquerade(f *flow, to ruleset.SNAT) bool {
 	case to.From.Addr().IsValid(): // a range gives one of its addresses, by a hash
 		client.Addr, client.Any = to.From.Addr(), false
 	case f.Out.Link != nil:
+		f.Entry.masqueradedOn = f.Out.Link.Index
 		hop := routing.Hop{Link: f.Out.Link.Index, Gateway: f.way.Hop.Gateway}
 		client.Addr, client.Any = w.state.SourceFor(hop, f.Dst.Addr, routing.ScopeGlobal), false
 		if !client.Addr.IsValid() && !w.question.RulesOnly && !w.state.SettingsUnknown {
@@ -180,6 +183,13 @@ func (w *walk) masquerade(f *flow, to ruleset.SNAT) bool {
 	}
 	f.masqueraded = f.masqueraded || f.Role == Request && f.Tunnel == nil
 	return true
+}
+
+// changesExit reports whether a masqueraded connection now leaves by another interface, for which the kernel ends it.
+// See nf_nat_oif_changed in https://github.com/torvalds/linux/blob/v6.1/include/net/netfilter/nf_nat.h.
+func (f *flow) changesExit() bool {
+	was := f.Entry.masqueradedOn
+	return f.tracking == tracked && !f.Returns && was != 0 && f.Out.Link != nil && f.Out.Link.Index != was
 }
 
 // applyNAT rewrites one side of a packet as its entry says.

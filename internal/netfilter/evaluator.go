@@ -102,6 +102,7 @@ func (e *Evaluator) Evaluate(q Question) *Result {
 	w.record.begin(e.Done)
 	w.flows.reset()
 	w.sent = w.sent[:0]
+	clear(w.chains.listings)
 	w.chains.clients, w.chains.returning, w.chains.assume = q.Clients, q.Returning, q.Assume
 	w.connect()
 	return &w.record.Result

@@ -101,7 +101,7 @@ func (b Bits) either(c Bits) Bits {
 // Forks within a chain differ in nothing else.
 type labels struct {
 	Mark, connMark Bits
-	lists          lists
+	lists          *listing
 	tracking       tracking
 	// returning is set on the fork of a client that some list remembers.
 	returning bool
@@ -121,32 +121,3 @@ const (
 	templateWithUnknownZone
 	tracked
 )
-
-// lists counts how often this connection's packets were added to lists of recent clients.
-// Few firewalls put one connection on more than two.
-type lists struct {
-	keys [2]uint32
-	hits [2]uint8
-	// more is set when a further list was added to.
-	more bool
-}
-
-func (l *lists) add(key uint32) {
-	for i := range l.keys {
-		if l.hits[i] == 0 || l.keys[i] == key {
-			l.keys[i], l.hits[i] = key, min(l.hits[i], 254)+1
-			return
-		}
-	}
-	l.more = true
-}
-
-// count returns the hits of a list, and whether they are known.
-func (l *lists) count(key uint32) (hits uint32, known bool) {
-	for i := range l.keys {
-		if l.hits[i] > 0 && l.keys[i] == key {
-			return uint32(l.hits[i]), true
-		}
-	}
-	return 0, !l.more
-}

@@ -167,9 +167,9 @@ func (in *interpreter) change(term ruleset.Term, found *ruleset.Element) {
 		}
 		in.assign(t.To, 0, value)
 	case ruleset.Remember:
-		p.lists.add(listKey(t.List, p.listed(t.ByDst)))
+		in.remember(t.List, t.ByDst, false)
 	case ruleset.Recall:
-		p.lists.add(listKey(t.List, p.listed(t.ByDst)))
+		in.remember(t.List, t.ByDst, t.Remove)
 	case ruleset.Track:
 		p.track(t)
 	}

@@ -239,11 +239,11 @@ func (t *tester) inIPSet(term ruleset.InIPSet) (best Answer) {
 	for _, set := range sets {
 		best = max(best, t.inOneIPSet(set, term))
 	}
-	if lists := &t.packet.lists; best == No && lists.hits[0] > 0 {
+	if p := t.packet; best == No && p.lists != nil {
 		// A rule may have added this very packet.
 		t.readLabels = true
-		bySrc, known := lists.count(listKey(term.Set, &t.packet.Src))
-		byDst, _ := lists.count(listKey(term.Set, &t.packet.Dst))
+		bySrc, known := p.lists.count(term.Set, p.Src.Addr)
+		byDst, _ := p.lists.count(term.Set, p.Dst.Addr)
 		if bySrc+byDst > 0 || !known {
 			return Maybe
 		}

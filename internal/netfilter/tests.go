@@ -4,7 +4,6 @@ import (
 	"net/netip"
 	"strings"
 
-	"github.com/cespare/xxhash/v2"
 	"go4.org/netipx"
 
 	"proxyhealth_exporter/internal/node/routing"
@@ -291,32 +290,4 @@ func (t *tester) onBridgePort(term ruleset.OnBridgePort) Answer {
 	return t.ofEveryPort(bridge.Link, func(port Interface) Answer {
 		return t.hasName(port, term.Name, term.Prefix)
 	}).unless(term.Not)
-}
-
-// listKey names an address on a list of recent clients.
-func listKey(list string, e *End) uint32 {
-	address := e.Addr.As16()
-	return uint32(xxhash.Sum64String(list) ^ xxhash.Sum64(address[:]))
-}
-
-func (p *Packet) listed(byDst bool) *End {
-	if byDst {
-		return &p.Dst
-	}
-	return &p.Src
-}
-
-// recall finds an ordinary client only where this very connection has put it.
-func (t *tester) recall(term ruleset.Recall) Answer {
-	t.readLabels = true
-	hits, known := t.packet.lists.count(listKey(term.List, t.packet.listed(term.ByDst)))
-	switch {
-	case known && hits >= max(term.Hits, 1):
-		t.acts = term.Update
-		return Yes
-	case !known || t.returning:
-		return Maybe
-	}
-	t.ordinary = true
-	return No
 }

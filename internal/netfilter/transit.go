@@ -1,6 +1,8 @@
 package netfilter
 
 import (
+	"cmp"
+	"net/netip"
 	"slices"
 
 	"proxyhealth_exporter/internal/node/inet"
@@ -21,19 +23,41 @@ const packetWork = 16
 // originate starts a packet that the node sends.
 func (w *walk) originate(f *flow) {
 	f.FromSocket = f.inner == nil || f.inner.FromSocket
-	if f.Src.Addr.IsValid() || f.Role == Ack && f.Tunnel == nil {
-		w.route(f, f.lookup(w.loopback()), (*walk).output)
-		return
+	l := f.lookup(w.loopback())
+	if f.Role == Ack && f.Tunnel == nil && w.family == inet.IPv6 { // the socket has kept the route that it began with
+		l.Src.Addr = w.question.From
 	}
-	w.route(f, f.lookup(w.loopback()), func(w *walk, f *flow) {
-		f.Src.Addr = f.way.SourceFor(w.state, f.Dst.Addr)
-		if f.Tunnel == nil {
-			f.sent.Src = f.Src
-		}
-		if !w.stops(f, is(!f.Src.Addr.IsValid() && f.way.Hop.Link != 0), NoRoute, nil, "") {
-			w.route(f, f.lookup(w.loopback()), (*walk).output)
-		}
-	})
+	switch {
+	case l.Src.Addr.IsValid() || f.Role == Ack && f.Tunnel == nil && w.family == inet.IPv4:
+		w.route(f, l, (*walk).output)
+	case w.family == inet.IPv6 && oneWay(w.chains.ways(&l, w.ways[:0])).Refuses():
+		// IPv6 chooses a source even so, and tries again with that: see ip6_dst_lookup_tail in
+		// https://github.com/torvalds/linux/blob/v6.1/net/ipv6/ip6_output.c.
+		f.sendFrom(w.state.SourceFor(routing.Hop{}, f.Dst.Addr, routing.ScopeGlobal))
+		w.route(f, f.lookup(w.loopback()), (*walk).output)
+	default:
+		w.route(f, l, (*walk).chooseSource)
+	}
+}
+
+// chooseSource gives a packet the source that its route calls for. Only IPv4 then routes it again.
+func (w *walk) chooseSource(f *flow) {
+	f.sendFrom(f.way.SourceFor(w.state, f.Dst.Addr))
+	switch {
+	case w.stops(f, is(!f.Src.Addr.IsValid() && f.way.Hop.Link != 0), NoRoute, nil, ""):
+	case w.family == inet.IPv6:
+		w.output(f)
+	default:
+		w.route(f, f.lookup(w.loopback()), (*walk).output)
+	}
+}
+
+// sendFrom sets the source of a packet that has none.
+func (f *flow) sendFrom(source netip.Addr) {
+	f.Src.Addr = cmp.Or(f.Src.Addr, source)
+	if f.Tunnel == nil {
+		f.sent.Src = f.Src
+	}
 }
 
 // output runs the output hook. Its chains all see the interface of the first route, even after a DNAT.
