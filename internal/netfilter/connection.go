@@ -114,7 +114,7 @@ func (w *walk) end(f *flow, cause Cause, link *routing.Link) {
 	}
 	w.record.Fates = append(w.record.Fates, Fate{
 		Server: served.Dst.AddrPort(), Client: served.Src, Link: link, Tunnel: f.Tunnel, Exit: inner.serverWay,
-		Share: f.share, Last: f.last, Guesses: f.guesses, Cause: cause, Passed: f.passed, Role: f.Role,
+		Share: f.share, Last: f.last, Guesses: f.guesses, Cause: cause, Role: f.Role,
 		Translated: f.translated, Masqueraded: f.masqueraded, Untracked: f.missedEntry, Returning: f.returning,
 	})
 	if until := w.question.Until; until != nil {
@@ -126,10 +126,7 @@ func (w *walk) end(f *flow, cause Cause, link *routing.Link) {
 // On a maybe the fork goes on, and a copy of it ends. what names the test for that.
 func (w *walk) stops(f *flow, applies Answer, cause Cause, link *routing.Link, what string) bool {
 	switch {
-	case applies == No, applies == Maybe && w.question.RulesOnly:
-		return false
-	case w.question.RulesOnly:
-		f.passed = cmp.Or(f.passed, cause)
+	case applies == No, w.question.RulesOnly:
 		return false
 	case applies == Yes:
 		w.end(f, cause, link)

@@ -153,10 +153,10 @@ func (w *walk) masquerade(f *flow, to ruleset.SNAT) bool {
 	switch {
 	case to.From.Addr().IsValid(): // a range gives one of its addresses, by a hash
 		client.Addr, client.Any = to.From.Addr(), false
-	case f.Out.Link != nil:
+	case f.Out.Link != nil && !w.question.RulesOnly:
 		hop := routing.Hop{Link: f.Out.Link.Index, Gateway: f.way.Hop.Gateway}
 		client.Addr, client.Any = w.state.SourceFor(hop, f.Dst.Addr, routing.ScopeGlobal), false
-		if !client.Addr.IsValid() && !w.question.RulesOnly && !w.state.SettingsUnknown {
+		if !client.Addr.IsValid() && !w.state.SettingsUnknown {
 			return false
 		}
 	default:

@@ -32,8 +32,6 @@ type situation struct {
 	// virtual is the address of the IPVS server that took the connection, or zero.
 	virtual                              End
 	translated, masqueraded, missedEntry bool
-	// passed is as in [Fate].
-	passed Cause
 }
 
 func (f *flow) equal(g *flow) bool {

@@ -109,8 +109,6 @@ type Fate struct {
 	Guesses int32
 
 	Cause Cause
-	// Passed is the first cause that [Question.RulesOnly] let the packet pass.
-	Passed Cause
 	// Role is the packet that the Cause befalls.
 	Role Role
 	// Translated is set if a DNAT or IPVS took the connection, and Masqueraded if a source NAT did.

@@ -35,6 +35,12 @@ func WayFromNode(state *routing.State, to netip.Addr) Way {
 	return oneWay(t.ways(&lookup{Tuple: Tuple{Dst: End{Addr: to, Ports: Ports{1, 65535}}}, in: r.loopback()}, nil))
 }
 
+// NodeReaches reports whether the node has a route to an address, and an address to send from, as far as is known.
+func NodeReaches(state *routing.State, to netip.Addr) bool {
+	way := WayFromNode(state, to)
+	return !way.Refuses() && (way.Hop.Link == 0 || state.SettingsUnknown || way.SourceFor(state, to).IsValid())
+}
+
 // oneWay returns what several ways have in common.
 func oneWay(ways []Way) Way {
 	differs := func(w Way) bool { return w.Refuses() != ways[0].Refuses() || w.Hop.Link != ways[0].Hop.Link }

@@ -82,7 +82,8 @@ func (t *tester) test(term ruleset.Term) Answer {
 	case *ruleset.FieldBetween:
 		return t.addressBetween(term)
 	case ruleset.AddrLocal:
-		return t.isLocal(p.side(term.Side).Addr).unless(term.Not)
+		e := p.side(term.Side)
+		return is(!e.Any && t.isLocal(e.Addr) == Yes).unless(term.Not)
 	case ruleset.OnInterface:
 		return t.onInterface(term)
 	case ruleset.FromBridge:

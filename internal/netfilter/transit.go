@@ -93,9 +93,7 @@ func (w *walk) take(f *flow, way Way, fork int32, next onward) {
 	switch {
 	case w.stops(f, is(way.Refuses() || link != nil && link.Down), NoRoute, link, ""):
 		return
-	case way.Kind == routing.Unicast || way.Kind == routing.Local:
-	case w.question.RulesOnly:
-		way = Way{Kind: routing.Unicast}
+	case way.Kind == routing.Unicast || way.Kind == routing.Local || w.question.RulesOnly:
 	default:
 		w.giveUp(f, "a route of type "+string(way.Kind))
 		return

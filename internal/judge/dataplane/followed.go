@@ -7,12 +7,12 @@ import (
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
-// maxInterfaceJumps tells a firewall with a few zones from a policy engine with a chain for each pod.
-const maxInterfaceJumps = 16
+// maxZones tells a firewall with a few zones from a policy engine with a chain for each pod.
+const maxZones = 16
 
-// Followed yields the rules of a filter chain whose chains and sets a trace looks into. Readers keep
-// no others, which spares them a policy engine's 100,000 rules. A packet that may take any other jump
-// is assumed to be let through: the jump can't be judged, or it singles out some pod or client.
+// Followed yields the rules of a filter chain whose chains and sets the running exporter keeps. It leaves out
+// those that pick single pods or clients, which spares it a policy engine's 100,000 rules. What a chain that
+// wasn't kept does with a packet is a maybe, so it can hide a block, but can't cause a false one.
 func Followed(id ruleset.TableID, c *ruleset.Chain) iter.Seq[*ruleset.Rule] {
 	return followed(id, c, false)
 }
@@ -26,55 +26,64 @@ func followed(id ruleset.TableID, c *ruleset.Chain, translates bool) iter.Seq[*r
 	return func(yield func(*ruleset.Rule) bool) {
 		// kube-proxy's chains may have names that are not known, so all of its NAT table is followed.
 		all := RoleOf(id, c.Name) != Foreign || translates && BackendOf(id) != BackendNone
-		perPod := !all && interfaceJumps(c) > maxInterfaceJumps
+		perPod := !all && zones(c) > maxZones
 		for i := range c.Rules {
-			if r := &c.Rules[i]; (all || judgeable(r, translates, perPod)) && !yield(r) {
+			if r := &c.Rules[i]; (all || !picksFew(r, translates, perPod)) && !yield(r) {
 				return
 			}
 		}
 	}
 }
 
-func interfaceJumps(c *ruleset.Chain) (n int) {
-	for i := range c.Rules {
+// zones counts the chains that a chain picks by an interface or an address.
+func zones(c *ruleset.Chain) (n int) {
+	targets := map[string]bool{}
+	for i := 0; i < len(c.Rules) && n+len(targets) <= maxZones; i++ {
 		r := &c.Rules[i]
-		if d, ok := r.Action.(*ruleset.Dispatch); ok && d.ByInterface() {
+		if d, ok := r.Action.(*ruleset.Dispatch); ok && d.ByInterface() && d.Set.Inline != nil {
 			n += len(d.Set.Inline.List)
 		}
-		if _, jumps := ruleset.Target(r.Action); jumps && slices.ContainsFunc(r.Terms, picksInterface) {
-			n++
+		if name, jumps := ruleset.Target(r.Action); jumps && slices.ContainsFunc(r.Terms, picksZone) {
+			targets[name] = true
 		}
 	}
-	return n
+	return n + len(targets)
 }
 
-func picksInterface(term ruleset.Term) bool {
+func picksZone(term ruleset.Term) bool {
 	switch t := term.(type) {
 	case ruleset.OnInterface:
 		return !t.Not
+	case ruleset.AddrIn:
+		return !t.Not
+	case ruleset.AddrBetween:
+		return !t.Not
 	case *ruleset.InSet:
-		return !t.Not && t.ByInterface()
+		return !t.Not && (t.ByInterface() || t.ByAddress())
 	}
 	return false
 }
 
-func judgeable(r *ruleset.Rule, translates, perPod bool) bool {
-	if d, ok := r.Action.(*ruleset.Dispatch); ok && (!translates && d.ByAddress() || perPod && d.ByInterface()) {
-		return false
+// picksFew reports whether a rule may be for single pods or clients. perPod is set in a chain with many zones.
+func picksFew(r *ruleset.Rule, translates, perPod bool) bool {
+	isList := func(l ruleset.Lookup) bool { return !translates && l.ByAddress() && l.Set.Inline == nil }
+	if d, ok := r.Action.(*ruleset.Dispatch); ok {
+		if !translates && d.ByAddress() || d.ByInterface() && (perPod || d.Set.Inline == nil) {
+			return true
+		}
 	}
-	return !slices.ContainsFunc(r.Terms, func(term ruleset.Term) bool {
+	return slices.ContainsFunc(r.Terms, func(term ruleset.Term) bool {
 		switch t := term.(type) {
-		case ruleset.Opaque, ruleset.Never, ruleset.InIPSet, ruleset.Chance, ruleset.Recall,
-			ruleset.FromBridge, ruleset.ViaIPVS:
+		case ruleset.Never, ruleset.InIPSet, ruleset.OnBridgePort, ruleset.ViaIPVS:
 			return true
 		case ruleset.OnInterface:
 			return !t.Not && (t.Prefix || perPod) // a wildcard such as cali+ leads to each pod's policy
 		case ruleset.AddrIn:
-			return !translates && !t.Not && t.Prefix().Bits() > 0
+			return !translates && !t.Not && (perPod || t.Prefix().IsSingleIP())
 		case ruleset.AddrBetween:
-			return !translates && !t.Not
+			return !translates && !t.Not && perPod
 		case *ruleset.InSet:
-			return !translates && t.ByAddress() || perPod && picksInterface(t)
+			return isList(t.Lookup) || perPod && !translates && picksZone(t)
 		}
 		return false
 	})

@@ -35,7 +35,10 @@ func (p *planner) unblock(b compare.Block) []string {
 // overwrite that choice.
 func forwardsByInterface(s *network.Stack) bool {
 	return s != nil && s.GlobalForwardingOff &&
-		slices.ContainsFunc(s.Own, func(a network.Address) bool { return s.Forwards(a.Interface) })
+		slices.ContainsFunc(s.Own, func(a network.Address) bool {
+			link := s.Routing.LinkNamed(a.Interface)
+			return link != nil && link.Forwards
+		})
 }
 
 func showListener(port uint16) string { return fmt.Sprintf("ss -ltnp sport = :%d", port) }

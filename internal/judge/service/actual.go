@@ -3,6 +3,7 @@ package service
 import (
 	"net/netip"
 	"slices"
+	"sort"
 	"time"
 
 	"github.com/cespare/xxhash/v2"
@@ -143,6 +144,20 @@ func (a *Actual) Any(test func(*Outcome) bool) bool {
 	spanPasses := func(s Span) bool { return test(s.Outcome) }
 	return test(a.Node) || a.Loopback != nil && test(a.Loopback) ||
 		slices.ContainsFunc(a.Outside, spanPasses) || slices.ContainsFunc(a.Pod, spanPasses)
+}
+
+// For returns the outcome for one client.
+func (a *Actual) For(from Origin, source netip.Addr) *Outcome {
+	spans := a.Outside
+	switch from {
+	case FromNode, FromLoopback:
+		return a.Node
+	case FromPod:
+		spans = a.Pod
+	case FromOutside:
+	}
+	after := sort.Search(len(spans), func(i int) bool { return source.Less(spans[i].From) })
+	return spans[max(after, 1)-1].Outcome
 }
 
 // SentTo returns the endpoints to which kube-proxy's rules let some client of an origin through. It may repeat some.

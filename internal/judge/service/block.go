@@ -15,15 +15,29 @@ const (
 	CauseForwardingOff      Cause = "forwarding_off"
 	CauseNoRoute            Cause = "no_route"
 	CauseBridgeNetfilterOff Cause = "bridge_netfilter_off"
+	CauseReversePath        Cause = "reverse_path"
+	CauseUntracked          Cause = "untracked"
 )
 
-// CauseServiceAddress is an endpoint that kube-proxy's own rules stop because it is a Service's address.
-// Only a trace shows it as a block. For the verdict it is a warning.
-const CauseServiceAddress Cause = "unreachable_endpoint"
+// These stop a connection in a trace, and are no block for the verdict.
+const (
+	// CauseServiceAddress is an endpoint that kube-proxy's own rules stop because it is a Service's address.
+	CauseServiceAddress Cause = "unreachable_endpoint"
+	// CauseHairpinOff is an endpoint on a bridge that can't reach itself.
+	CauseHairpinOff Cause = "hairpin_off"
+	// CauseLocalNetOff is a client on 127.0.0.1 whose packets may not leave the node.
+	CauseLocalNetOff Cause = "route_localnet_off"
+	// CauseOtherNAT is another program's rule that translates the connection, or keeps kube-proxy's from doing so.
+	CauseOtherNAT Cause = "other_nat"
+	// CauseWrongAddress is a packet that arrives with an address that its receiver doesn't accept.
+	CauseWrongAddress Cause = "wrong_address"
+)
 
 // Causes returns every cause that the verdict counts.
 func Causes() []Cause {
-	return []Cause{CauseFirewall, CauseForwardingOff, CauseNoRoute, CauseBridgeNetfilterOff}
+	return []Cause{
+		CauseFirewall, CauseForwardingOff, CauseNoRoute, CauseBridgeNetfilterOff, CauseReversePath, CauseUntracked,
+	}
 }
 
 // Block is something on the node that stops an origin's connections. It is
@@ -31,26 +45,41 @@ func Causes() []Cause {
 type Block struct {
 	Cause  Cause
 	Origin Origin
-	// Rule is set for a firewall, and Setting names the sysctl of the causes that have one.
+	// Rule is set for the causes that are a rule's, and Setting names the sysctl of those that have one.
 	Rule    ruleset.RuleRef
 	Setting string
+	// Tunnel names the interface whose own packets are stopped, or is empty.
+	Tunnel string
 	// Reply is set when the first packet gets through, and the reply doesn't.
-	Reply bool
-	// ToFrontend is set when it is the frontend that has no route, and not its endpoints.
-	ToFrontend bool
+	// Discovery is set when it is IPv6's neighbour discovery that doesn't.
+	Reply, Discovery bool
+	// ToFrontend is set when the packet is stopped while it is still addressed to the frontend,
+	// and ByAddress when a rule has picked it by that address.
+	ToFrontend, ByAddress bool
 }
 
-// Blocks returns the blocks that count for a frontend of some kind. Many nodes
-// close their doors to the outside on purpose, so from there only the addresses
-// that exist to be reached from outside count. Those can be any address that a
-// Service's owner likes, so the node needs no route to them.
+// Blocks returns the blocks that count for a frontend of some kind.
 func Blocks(a *Actual, kind Kind) []Block {
 	if len(a.Blocks) == 0 {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(a.Blocks), func(b Block) bool {
-		return kind.External() && b.ToFrontend || !kind.External() && b.Origin == FromOutside
-	})
+	return slices.DeleteFunc(slices.Clone(a.Blocks), func(b Block) bool { return !b.countsFor(kind) })
+}
+
+func (b Block) countsFor(kind Kind) bool {
+	switch {
+	case kind.External() && b.Origin == FromOutside:
+		// The address can be any that a Service's owner likes, so a rule against it is no fault of the node's.
+		return !b.ByAddress
+	case b.Origin == FromOutside:
+		// Many nodes close their doors to the outside on purpose.
+		return false
+	case kind == NodePort:
+		// That is where the rules stand which close NodePorts.
+		return !b.ToFrontend || b.Cause == CauseUntracked
+	}
+	// For the same reason as above, the node needs no way to an external address.
+	return !kind.External() || !b.ToFrontend
 }
 
 // Obstacle is a rule of kube-proxy's that could not be judged.

@@ -3,7 +3,6 @@ package service
 import (
 	"net/netip"
 	"slices"
-	"sort"
 )
 
 // Need is whether an origin's connections must be masqueraded.
@@ -72,9 +71,8 @@ func masquerades(got *Outcome, need Need) bool {
 // its own packet arrives from its own address, so the reply never leaves it.
 func (w *Want) brokenHairpin(a *Actual) *Outcome {
 	for _, e := range w.Local {
-		after := sort.Search(len(a.Pod), func(i int) bool { return e.Addr().Less(a.Pod[i].From) })
-		if after > 0 && a.Pod[after-1].lacksHairpin(e) {
-			return a.Pod[after-1].Outcome
+		if got := a.For(FromPod, e.Addr()); got.lacksHairpin(e) {
+			return got
 		}
 	}
 	return nil

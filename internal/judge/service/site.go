@@ -6,6 +6,7 @@ import (
 
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/routing"
 )
 
 // Facts is what has been learnt about the node and its kube-proxy.
@@ -91,10 +92,10 @@ func NewSite(f inet.Family, mode Mode, facts Facts, gates []netip.Addr) Site {
 		s.Zone, named = facts.Node.Zone, ofFamily(f, facts.Node.Addresses)
 		s.NodeCIDRs = prefixesOfFamily(f, facts.Node.PodCIDRs)
 	}
-	if stack := facts.Host.Of(f); stack != nil && mode == ModeIPVS {
-		for _, span := range stack.FromNode {
-			if span.Kind == network.Broadcast {
-				s.broadcasts = append(s.broadcasts, span.First)
+	if state := facts.Host.Of(f).Routes(); state != nil && mode == ModeIPVS {
+		for i := range state.Routes {
+			if route := &state.Routes[i]; route.Kind == routing.Broadcast && !route.To.Addr().IsLoopback() {
+				s.broadcasts = append(s.broadcasts, route.To.Addr())
 			}
 		}
 	}

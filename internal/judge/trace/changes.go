@@ -31,9 +31,6 @@ func setDep(id ruleset.TableID, set string) dep { return tableDep(id, 2, set) }
 // elementDep stands for one key, in every set.
 func elementDep(key []byte) dep { return dep(xxhash.Sum64(key)) }
 
-// firewallDep is nameDep for a chain as it is screened.
-func firewallDep(id ruleset.TableID, chain string) dep { return tableDep(id, 3, chain) }
-
 // placeDep stands for any rewrite of a chain, since even the same rules then have new handles.
 func placeDep(id ruleset.TableID, chain string) dep { return tableDep(id, 4, chain) }
 
@@ -44,6 +41,8 @@ type changes struct {
 	sieve [64]uint64
 	// everything is set when every trace is void, and declarations when frontends may have come or gone.
 	everything, declarations bool
+	// others is set when another program's rules or sets have changed, which may make or end any block.
+	others bool
 }
 
 func (c *changes) add(d dep) {
@@ -52,7 +51,7 @@ func (c *changes) add(d dep) {
 }
 
 func (c *changes) voids(row *Row) bool {
-	return c.everything || row.Actual == nil || slices.ContainsFunc(row.deps, func(d dep) bool {
+	return c.everything || row.rules == nil || slices.ContainsFunc(row.deps, func(d dep) bool {
 		return c.sieve[d>>6%64]&(1<<(d%64)) != 0 && c.deps[d]
 	})
 }
@@ -77,23 +76,12 @@ func (t *Tracer) absorb(tables map[ruleset.TableID]*ruleset.Table) *changes {
 	t.tables, t.ipvs, t.exhausted = tables, tables[t.ipvsID], nil
 	ownership := dataplane.OwnershipOf(t.backend, t.site.Family, slices.Collect(maps.Values(tables)))
 	c.everything, t.ownership = c.everything || ownership != t.ownership, ownership
-	stages := t.findStages()
-	for hook := range stages {
-		c.everything = c.everything || !slices.Equal(stages[hook], t.stages[hook])
-	}
-	t.useStages(stages)
+	t.callees = nil
+	hooked := t.findHooked()
+	c.everything = c.everything || !hooked.sameForProxy(t.hooked)
+	c.others = c.others || len(hooked.all) != len(t.hooked.all)
+	t.hooked = hooked
 	return c
-}
-
-func (t *Tracer) useStages(stages [ruleset.HookCount][]stage) {
-	t.stages, t.firewalled, t.callees = stages, false, nil
-	for hook := range stages {
-		t.entries[hook] = nil
-		for _, s := range stages[hook] {
-			t.entries[hook] = append(t.entries[hook], t.resolve(s))
-			t.firewalled = t.firewalled || s.drops
-		}
-	}
 }
 
 func toggle(names []string, name string, present bool) []string {
@@ -125,14 +113,16 @@ func (t *Tracer) diffTable(before, after *ruleset.Table, c *changes) {
 		if !same {
 			add(orderDep(id, name))
 		}
-		t.diffIndex(id, old, chain, forFirewall, firewallDep(id, name), add)
-		t.diffIndex(id, old, chain, forProxy, nameDep(id, name), func(d dep) {
+		c.others = c.others || !own || dataplane.RoleOf(id, name) == dataplane.Foreign
+		delete(t.indexes, indexKey{old, forBlocks})
+		t.diffIndex(id, old, chain, nameDep(id, name), func(d dep) {
 			add(d)
 			c.declarations = c.declarations || fixed
 		})
 	})
 	cow.Diff(before.Sets, after.Sets, func(name string, old, set *ruleset.Set) {
 		add(setDep(id, name))
+		c.others = c.others || !own
 		var was, is cow.Map[*ruleset.Element]
 		if old != nil {
 			was = old.Keyed
@@ -150,16 +140,16 @@ func (t *Tracer) diffTable(before, after *ruleset.Table, c *changes) {
 }
 
 // diffIndex moves an index to a chain's next form, and calls changed for what traces would see differently.
-func (t *Tracer) diffIndex(id ruleset.TableID, old, chain *ruleset.Chain, p purpose, whole dep, changed func(dep)) {
-	x := t.indexes[indexKey{old, p}]
-	delete(t.indexes, indexKey{old, p})
+func (t *Tracer) diffIndex(id ruleset.TableID, old, chain *ruleset.Chain, whole dep, changed func(dep)) {
+	x := t.indexes[indexKey{old, forProxy}]
+	delete(t.indexes, indexKey{old, forProxy})
 	switch {
 	case old != nil && chain != nil && ruleset.SameRules(old.Rules, chain.Rules):
 		if x != nil {
-			x.chain, t.indexes[indexKey{chain, p}] = chain, x
+			x.chain, t.indexes[indexKey{chain, forProxy}] = chain, x
 		}
 	case x != nil && chain != nil:
-		differences(x, t.indexOf(id, chain, p), whole, changed)
+		differences(x, t.indexOf(id, chain, forProxy), changed)
 	default:
 		changed(whole)
 	}

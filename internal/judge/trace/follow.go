@@ -5,200 +5,129 @@ import (
 	"slices"
 
 	"proxyhealth_exporter/internal/judge/service"
-	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
-// Connection is one client's attempt on a frontend.
+// Connection is one client's attempt on a frontend, or straight on an endpoint.
 type Connection struct {
 	To   service.Frontend
 	From service.Origin
 	// Source is the client's address. If it is zero, one that is typical of the origin is used.
 	Source netip.Addr
 	// ToNode is set when To is on an address of the node's, which the site need not list.
-	ToNode bool
+	// Direct is set when it is an endpoint, so that nothing should translate it.
+	ToNode, Direct bool
+	// Others has the chains and sets of other programs that the tables leave out. It may be nil.
+	Others *netfilter.Plain
 }
 
-// Path is the way of one connection through the rules.
-type Path struct {
-	// Source is the client's address, as given or as chosen.
-	Source netip.Addr
-	// Steps is in the order of a walk that follows each branch to its end before the next.
-	Steps []Step
-	Ends  []End
-	// Outcome sums up the ends as the verdict sees them, which leaves out blocks.
-	Outcome *service.Outcome
-	// Obstacle is nil unless a rule of kube-proxy's could not be judged.
-	Obstacle *service.Obstacle
+// everything is the [netfilter.Source] for one client. It runs every rule, and reads on demand what that takes.
+type everything struct {
+	*netfilter.Plain
+	view *view
 }
 
-// Step is a rule that acts on the connection, or that had to be assumed not to.
-type Step struct {
-	// Rule has position 0 for a base chain's policy, and for the end of a chain of kube-proxy's that did nothing.
-	Rule ruleset.RuleRef
-	Hook ruleset.Hook
-	// Own is set in kube-proxy's chains, NAT below a NAT base chain, and Reply on the way back.
-	Own, NAT, Reply bool
-	// Action is what is done. For a map it is the value of Element, which Lookup found.
-	// It is nil for a rule that only marks or remembers.
-	Action  ruleset.Action
-	Lookup  ruleset.Lookup
-	Element *ruleset.Element
-	// Packet is as it meets the rule, and Mark is its mark once the rule's terms have run.
-	Packet ruleset.Key
-	Mark   uint32
-	// Share is the part of all new connections that take this step.
-	Share float64
-	// Assumed is not empty for a rule that could not be judged, and names the test, such as "match set".
-	// Skipped tells that it was then taken not to match.
-	Assumed string
-	Skipped bool
-}
-
-// End is the fate of one branch.
-type End struct {
-	Verdict service.Verdicts
-	// Endpoint is where the destination was translated to, even if the packet is stopped later.
-	Endpoint   netip.AddrPort
-	Masquerade bool
-	Share      float64
-	// Block is nil unless the host stops a connection that kube-proxy's rules forward.
-	// It is set for what is policy too, such as a rule for one pod, and Policy then says so.
-	Block  *service.Block
-	Policy bool
-	// Steps indexes the steps of this branch, in order.
-	Steps []int
-}
-
-// recorder collects the steps of a walk.
-type recorder struct {
-	steps []Step
-	// before holds, for each step, the one before it on its branch, counted from 1.
-	before []int32
-	// skipped counts, in each chain, the rules that were assumed not to match.
-	skipped map[*ruleset.Chain]int
-}
-
-// maxSkipped keeps a policy engine's rules from drowning a path.
-const maxSkipped = 8
-
-// note records the current rule as the packet's next step.
-func (w *walker) note(f *frame, p *packet, s Step) {
-	r := w.record
-	if r == nil {
-		return
+func (e everything) Open(f, caller *netfilter.Frame, name string, p *netfilter.Packet) bool {
+	from := otherProgram
+	if caller != nil {
+		from = owner(caller.Label)
 	}
-	if s.Skipped {
-		if r.skipped[f.chain]++; r.skipped[f.chain] > maxSkipped {
-			return
-		}
-	}
-	s.Rule, s.Hook, s.Own, s.Reply = f.chain.Ref(f.table.ID, f.at), f.hook, f.own, p.reply
-	s.NAT, s.Packet, s.Mark, s.Share = f.job != filters, p.Key, p.mark, p.share
-	r.steps, r.before = append(r.steps, s), append(r.before, p.step)
-	p.step = int32(len(r.steps))
+	f.Label = uint8(e.view.ownerOf(f.Table.ID, name, from))
+	return e.Plain.Open(f, caller, name, p)
 }
 
-func (w *walker) noteSkipped(f *frame, p *packet, rule *ruleset.Rule, assumed string) {
-	if rule.Action != nil {
-		w.note(f, p, Step{Action: rule.Action, Assumed: assumed, Skipped: true})
+// IPSet prefers IPVS mode's copy of its sets, which is of one moment with its servers.
+func (e everything) IPSet(name string) []*ruleset.Set {
+	if sets := e.view.IPSet(name); sets != nil {
+		return sets
 	}
+	return e.Plain.IPSet(name)
 }
 
-// Follow traces one connection. The origin FromLoopback sends it to the frontend's port on 127.0.0.1.
+func (e everything) Local(a netip.Addr) netfilter.Answer { return e.view.Local(a) }
+
+// Rules returns what kube-proxy's rules do with a connection's frontend, for every client.
+func (t *Tracer) Rules(c Connection) *service.Actual {
+	if row := t.rows[c.To]; row != nil && !c.ToNode {
+		return row.Actual
+	}
+	t.surveyor.toNode = c.ToNode
+	defer func() { t.surveyor.toNode = false }()
+	return t.surveyor.survey(c.To)
+}
+
+// Follow evaluates one connection, with every rule of every program.
 func (t *Tracer) Follow(c Connection) Path {
-	w := walker{Tracer: t, toNode: c.ToNode}
-	if c.From == service.FromLoopback {
-		c.From, c.To.Addr = service.FromNode, inet.Localhost()
+	rules := t.Rules(c)
+	v := &view{Tracer: t, purpose: forBlocks, to: c.To, origin: c.From, toNode: c.ToNode}
+	q := t.oneClient(v, c, rules)
+	others := c.Others
+	if others == nil {
+		others = &netfilter.Plain{}
 	}
-	path := Path{Source: c.Source}
-	if !c.Source.IsValid() {
-		path.Source = w.typicalSource(c.From, c.To)
-	}
-	if !c.Source.IsValid() && c.From == service.FromPod && len(t.podRanges) == 0 {
-		path.Source = w.podSourceInRules(c.To, path.Source)
-	}
-	path.Outcome, path.Obstacle = w.try(c.To, c.From, path.Source, nil).Outcome, w.obstacle
+	evaluator := netfilter.New(netfilter.Node{
+		Family: t.site.Family, Routing: t.stack.Routes(), Chains: t.hooked.all, Source: everything{others, v},
+	})
+	evaluator.Done = t.checker.evaluator.Done
+	result := evaluator.Evaluate(q)
 
-	r := &recorder{skipped: map[*ruleset.Chain]int{}}
-	w.record, w.steps = r, 0
-	w.connect(c.To, c.From, path.Source, c.Source.IsValid())
-	path.Steps = r.steps
-	for _, b := range w.branches {
-		end := End{Verdict: b.verdict, Masquerade: b.masquerade != nobody, Share: b.share}
-		if b.translated != untranslated {
-			end.Endpoint = netip.AddrPortFrom(b.Dst, b.Port)
-		}
-		if b.stoppedBy != nil && path.Outcome.Refuses(end.Endpoint) {
-			b.block = &block{Block: service.Block{Cause: service.CauseServiceAddress, Rule: *b.stoppedBy}, verdict: b.verdict}
-		}
-		if b.block != nil {
-			b.block.Origin = c.From
-			end.Verdict, end.Block, end.Policy = b.block.verdict, &b.block.Block, b.block.policy
-		}
-		for step := b.step; step > 0; step = r.before[step-1] {
-			end.Steps = append(end.Steps, int(step-1))
-		}
-		slices.Reverse(end.Steps)
-		path.Ends = append(path.Ends, end)
+	path := Path{Source: q.From, Obstacle: rules.Untraceable}
+	if !path.Source.IsValid() {
+		path.Source = t.nodeSourceTo(v, c.To.Addr)
 	}
+	path.Outcome = rules.For(c.From, path.Source)
+	(&pathBuilder{view: v, Result: result, path: &path, direct: c.Direct}).build()
 	return path
+}
+
+// oneClient returns the question about a connection.
+func (t *Tracer) oneClient(v *view, c Connection, rules *service.Actual) netfilter.Question {
+	state := t.stack.Routes()
+	q := netfilter.Question{
+		Protocol: c.To.Protocol, To: netip.AddrPortFrom(c.To.Addr, c.To.Port), From: c.Source,
+		Arrival: t.arrival(c.From, c.To.Addr),
+	}
+	// Where the interfaces or the marks aren't known, kube-proxy's own tests are taken to work as it means them to.
+	q.Assume = func(u *netfilter.Uncertainty) netfilter.Answer {
+		if u.Position == 0 || !owner(u.Label).isProxy() {
+			return netfilter.Maybe
+		}
+		return v.decideOwn(u)
+	}
+	switch {
+	case c.From == service.FromNode:
+		if !q.From.IsValid() && state == nil {
+			q.From = v.nodeSource(c.To.Addr)
+		}
+	case q.From.IsValid():
+		if link := netfilter.WayFromNode(state, q.From).Hop.Link; link != 0 {
+			q.Arrival = netfilter.InterfaceOf(state.Link(link))
+		}
+	case c.From == service.FromPod && len(t.podRanges) == 0 && t.entrance(c.From) == nil:
+		q.From = t.podSourceInRules(rules)
+	default:
+		q.From, _ = t.exampleOn(c.From, q.Arrival)
+	}
+	return q
+}
+
+// nodeSourceTo returns the address from which the node sends to another.
+func (t *Tracer) nodeSourceTo(v *view, to netip.Addr) netip.Addr {
+	source := v.nodeSource(to)
+	if routed := netfilter.WayFromNode(t.stack.Routes(), to).SourceFor(t.stack.Routes(), to); source != to && routed.IsValid() {
+		return routed
+	}
+	return source
 }
 
 // podSourceInRules returns an address in the range that kube-proxy's rules treat apart, which is
 // the pods' if there is just one.
-func (w *walker) podSourceInRules(fe service.Frontend, otherwise netip.Addr) netip.Addr {
-	w.connect(fe, service.FromPod, otherwise, false)
-	if w.site.Pods != service.PodsUnknown || len(w.tests) != 1 ||
-		w.dispatched && w.branches[0].verdict == service.Drop {
-		return otherwise
+func (t *Tracer) podSourceInRules(rules *service.Actual) netip.Addr {
+	const outsideAndPods = 3
+	barred := func(s service.Span) bool { return s.Dispatched && s.Verdicts == service.Drop && s.From.IsUnspecified() }
+	if t.site.Pods != service.PodsUnknown || len(rules.Pod) != outsideAndPods || slices.ContainsFunc(rules.Pod, barred) {
+		return t.example(service.FromPod)
 	}
-	return w.tests[0].From().Next().Next()
-}
-
-// LastRules returns the last rule of kube-proxy's that each branch of a frontend's traffic from an origin
-// meets on the way to its translation, or the end of the Service's chain in which it is lost.
-func (t *Tracer) LastRules(fe service.Frontend, from service.Origin) (rules []ruleset.RuleRef) {
-	path := t.Follow(Connection{To: fe, From: from})
-	seen := map[ruleset.RuleRef]bool{}
-	add := func(ref ruleset.RuleRef) {
-		if !ref.IsZero() && !seen[ref] {
-			seen[ref], rules = true, append(rules, ref)
-		}
-	}
-	for _, s := range path.Steps {
-		if s.Own && s.Rule.Position == 0 && s.Action == nil {
-			add(s.Rule)
-		}
-	}
-	for _, end := range path.Ends {
-		var last ruleset.RuleRef
-		for _, i := range end.Steps {
-			if s := path.Steps[i]; s.Own && !s.Skipped && s.Packet.Dst == path.Steps[0].Packet.Dst && !s.Reply {
-				last = s.Rule
-			}
-		}
-		add(last)
-	}
-	return rules
-}
-
-// Admission traces a load balancer's probe of a healthCheckNodePort. Nothing of it is kept.
-func (t *Tracer) Admission(port uint16) service.Admission {
-	if len(t.site.NodePortAddrs) == 0 {
-		return service.Admission{}
-	}
-	w := walker{Tracer: t, probing: true}
-	fe := service.Frontend{Addr: t.site.NodePortAddrs[0], Port: port, Protocol: inet.TCP}
-	w.connect(fe, service.FromOutside, w.typicalSource(service.FromOutside, fe), false)
-	for _, b := range w.branches {
-		switch {
-		case w.obstacle != nil || b.translated != untranslated:
-		case b.stoppedBy != nil:
-			return service.Admission{Reason: service.HealthCheckPort, Rule: *b.stoppedBy}
-		case b.block != nil:
-			return service.Admission{Closed: true, Rule: b.block.Rule}
-		}
-	}
-	return service.Admission{}
+	return rules.Pod[1].From.Next().Next()
 }

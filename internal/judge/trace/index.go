@@ -8,12 +8,13 @@ import (
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
-// purpose is what an index is for. Each leaves out the rules that can't matter to it.
+// purpose is what an index is for.
 type purpose uint8
 
 const (
+	// forProxy leaves out other programs' rules that can't bear on what kube-proxy's do.
 	forProxy purpose = iota
-	forFirewall
+	forBlocks
 )
 
 type indexKey struct {
@@ -22,27 +23,21 @@ type indexKey struct {
 }
 
 // index finds the rules of a chain that can match a destination, so that a
-// trace does not walk past every other Service's.
+// trace does not run every other Service's.
 type index struct {
-	chain   *ruleset.Chain
-	purpose purpose
-	order   dep
-	// wild lists the rules that every packet must be tested against.
-	wild      []int32
-	byPassage map[passage][]int32
+	chain *ruleset.Chain
+	// whole stands for the rules that have no key, and order for any change.
+	whole, order dep
+	// wild lists the rules that every packet must be tested against, and narrowed what is left of them for some packets.
+	wild     []int32
+	narrowed map[passage][]int32
 	// keyed is sorted by key, and then by position.
 	keyed []keyedRule
 	// shapes starts with the two that kube-proxy uses, so that a chain's first such rule voids only its own key.
 	shapes []shape
 	counts []int
-	// targets names the chains that another program's chain leads to: for the firewall all that are
-	// followed, and otherwise kube-proxy's.
-	targets []string
-
-	// These are for the firewall. A reply's destination is not known, so forReplies lists every rule that may pass it.
-	powers
-	forReplies []int32
-	unfollowed map[int32]bool
+	// toProxy lists the rules of another program's chain that jump to one with a name of kube-proxy's.
+	toProxy []int32
 }
 
 type keyedRule struct {
@@ -58,15 +53,25 @@ func (t *Tracer) indexOf(id ruleset.TableID, c *ruleset.Chain, purpose purpose) 
 	if x != nil {
 		return x
 	}
-	x = &index{chain: c, shapes: []shape{{bits: int16(t.site.NodeAddr.BitLen()), port: true}, {port: true}}}
-	x.counts, x.purpose, x.order = []int{0, 0}, purpose, orderDep(id, c.Name)
-	if purpose == forProxy {
-		if dataplane.RoleOf(id, c.Name) == dataplane.Fixed {
-			x.keyed = make([]keyedRule, 0, len(c.Rules))
+	x = &index{
+		chain: c, whole: nameDep(id, c.Name), order: orderDep(id, c.Name),
+		shapes: []shape{{bits: int16(t.site.NodeAddr.BitLen()), port: true}, {port: true}}, counts: []int{0, 0},
+	}
+	role := dataplane.RoleOf(id, c.Name)
+	if role == dataplane.Fixed {
+		x.keyed = make([]keyedRule, 0, len(c.Rules))
+	}
+	for i := range c.Rules {
+		r := &c.Rules[i]
+		name, jumps := ruleset.Target(r.Action)
+		switch {
+		case role != dataplane.Foreign || purpose == forBlocks:
+		case jumps && dataplane.RoleOf(id, name) != dataplane.Foreign:
+			x.toProxy = append(x.toProxy, int32(i))
+		case !bearsOnNAT(id, c, r):
+			continue
 		}
-		t.indexForProxy(id, x)
-	} else {
-		t.indexForFirewall(id, x)
+		x.add(i)
 	}
 	slices.SortFunc(x.keyed, func(a, b keyedRule) int {
 		return cmp.Compare(uint64(a.key)<<32|uint64(a.at), uint64(b.key)<<32|uint64(b.at))
@@ -75,8 +80,7 @@ func (t *Tracer) indexOf(id ruleset.TableID, c *ruleset.Chain, purpose purpose) 
 	return x
 }
 
-// add indexes a rule, and reports whether its key holds a port.
-func (x *index) add(at int) bool {
+func (x *index) add(at int) {
 	r := &x.chain.Rules[at]
 	d := r.Destination()
 	if !d.Prefix.IsValid() {
@@ -88,9 +92,9 @@ func (x *index) add(at int) bool {
 			s.port, s.coarse, ports = true, coarse, several
 		}
 	}
-	if s == (shape{}) {
+	if s == (shape{}) || actsBeforeTests(r) {
 		x.wild = append(x.wild, int32(at))
-		return false
+		return
 	}
 	n := slices.Index(x.shapes, s)
 	if n < 0 {
@@ -100,88 +104,52 @@ func (x *index) add(at int) bool {
 	for _, port := range ports {
 		x.keyed = append(x.keyed, keyedRule{s.key(d.Prefix.Addr(), d.Protocol, port), int32(at), int32(len(x.wild))})
 	}
-	return s.port
 }
 
-func (t *Tracer) indexForProxy(id ruleset.TableID, x *index) {
-	f := &frame{table: &ruleset.Table{ID: id}, chain: x.chain, role: dataplane.RoleOf(id, x.chain.Name)}
-	for i := range x.chain.Rules {
-		r := &x.chain.Rules[i]
-		name, jumps := ruleset.Target(r.Action)
-		switch {
-		case f.role != dataplane.Foreign:
-		case jumps && dataplane.RoleOf(id, name) != dataplane.Foreign:
-			x.targets = append(x.targets, name)
-		case t.irrelevant(f, r):
-			continue
-		}
-		x.add(i)
-	}
-}
-
-// irrelevant reports whether another program's rule can't bear on NAT.
-func (t *Tracer) irrelevant(f *frame, r *ruleset.Rule) bool {
-	if f.chain.Base != nil && !f.chain.Base.NAT {
+// changesPacket reports whether a term does more than test.
+func changesPacket(term ruleset.Term) bool {
+	switch t := term.(type) {
+	case ruleset.SetMark, ruleset.Assign, *ruleset.AssignFromMap, ruleset.Remember, ruleset.Track:
 		return true
+	case ruleset.Recall:
+		return t.Update
 	}
-	marks := slices.ContainsFunc(r.Terms, func(term ruleset.Term) bool { _, ok := term.(ruleset.SetMark); return ok })
-	return r.Action == nil && !marks || slices.ContainsFunc(r.Terms, func(term ruleset.Term) bool {
-		switch term := term.(type) {
-		case ruleset.Never:
-			return true
-		case ruleset.AddrIn: // such a rule counts only if it covers the node, every pod or everything
-			return term.Side == ruleset.Src && !exempts(f, r.Action) &&
-				t.singlesOut(term) && !term.Prefix().Contains(t.site.NodeAddr)
-		case ruleset.OnInterface:
-			return !term.Out && !exempts(f, r.Action)
-		case ruleset.MarkIs:
-			return !exempts(f, r.Action)
-		}
-		return neverJudged(term) && !exempts(f, r.Action)
+	return false
+}
+
+// actsBeforeTests reports whether a rule may change a packet that it doesn't match, so that it can't be skipped.
+func actsBeforeTests(r *ruleset.Rule) bool {
+	first := slices.IndexFunc(r.Terms, changesPacket)
+	return first >= 0 && slices.ContainsFunc(r.Terms[first:], func(term ruleset.Term) bool {
+		_, isComment := term.(ruleset.Comment)
+		return !isComment && !changesPacket(term)
 	})
 }
 
-func (t *Tracer) indexForFirewall(id ruleset.TableID, x *index) {
-	rules, proxyChain := x.chain.Rules, dataplane.RoleOf(id, x.chain.Name) != dataplane.Foreign
-	followed := slices.Collect(dataplane.Followed(id, x.chain))
-	x.unfollowed = map[int32]bool{}
-	for i := range rules {
-		r := &rules[i]
-		isFollowed := len(followed) > 0 && followed[0] == r
-		if isFollowed {
-			followed = followed[1:]
-			x.targets = appendTargets(x.targets, r.Action)
-		}
-		drops := r.Action == ruleset.Drop || r.Action == ruleset.Reject
-		if !isFollowed && (!drops || slices.ContainsFunc(r.Terms, usesNamedSet)) {
-			x.unfollowed[int32(i)] = true
-		}
-		can, matters := t.weigh(r, proxyChain, isFollowed)
-		if !matters {
-			continue
-		}
-		x.powers.add(can)
-		if byPort := x.add(i); !byPort || !drops {
-			x.forReplies = append(x.forReplies, int32(i))
-		}
+// bearsOnNAT reports whether another program's rule can change what becomes of a whole origin's translation.
+// One that depends on the interface or the mark that a packet comes with is taken not to, unless it exempts.
+func bearsOnNAT(id ruleset.TableID, c *ruleset.Chain, r *ruleset.Rule) bool {
+	if c.Base != nil && !c.Base.NAT || r.Action == nil && !slices.ContainsFunc(r.Terms, changesPacket) {
+		return false
 	}
+	return !slices.ContainsFunc(r.Terms, func(term ruleset.Term) bool {
+		switch term := term.(type) {
+		case ruleset.Never:
+			return true
+		case ruleset.OnInterface:
+			return !term.Out && !exempts(id, c, r.Action)
+		case ruleset.MarkIs, ruleset.Opaque, ruleset.InIPSet, ruleset.Chance:
+			return !exempts(id, c, r.Action)
+		}
+		return false
+	})
 }
 
-func usesNamedSet(term ruleset.Term) bool {
-	in, ok := term.(*ruleset.InSet)
-	return ok && in.Set.Inline == nil
-}
-
-func appendTargets(targets []string, a ruleset.Action) []string {
-	if name, ok := ruleset.Target(a); ok {
-		return append(targets, name)
-	}
-	if m, ok := a.(*ruleset.Dispatch); ok && m.Set.Inline != nil {
-		for _, e := range m.Set.Inline.List {
-			targets = appendTargets(targets, e.Action)
-		}
-	}
-	return targets
+// exempts reports whether another program's rule takes packets out of the way of
+// its later rules. If it can't be judged then neither can those, so it is taken to match.
+func exempts(id ruleset.TableID, c *ruleset.Chain, action ruleset.Action) bool {
+	sharedTable := dataplane.BackendOf(id) != dataplane.BackendNone
+	return action == ruleset.Return && (!sharedTable || c.Base == nil) || action == ruleset.Accept && !sharedTable
 }
 
 func (x *index) find(key dep) []keyedRule {
@@ -195,14 +163,11 @@ func (x *index) find(key dep) []keyedRule {
 
 // differences calls changed for what traces would see differently in y than in x.
 // kube-proxy shuffles its dispatch chain at each sync, which changes nothing.
-// whole stands for the rules that have no key.
-func differences(x, y *index, whole dep, changed func(dep)) {
-	same := func(i, j int32) bool {
-		return x.chain.Rules[i].Sum == y.chain.Rules[j].Sum && x.unfollowed[i] == y.unfollowed[j]
-	}
-	if !slices.EqualFunc(x.wild, y.wild, same) || !slices.EqualFunc(x.forReplies, y.forReplies, same) ||
+func differences(x, y *index, changed func(dep)) {
+	same := func(i, j int32) bool { return x.chain.Rules[i].Sum == y.chain.Rules[j].Sum }
+	if !slices.EqualFunc(x.wild, y.wild, same) ||
 		slices.ContainsFunc(y.shapes, func(s shape) bool { return !slices.Contains(x.shapes, s) }) {
-		changed(whole)
+		changed(x.whole)
 	}
 	for a, b := x.keyed, y.keyed; len(a) > 0 || len(b) > 0; {
 		switch {

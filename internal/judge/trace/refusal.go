@@ -3,8 +3,12 @@ package trace
 import (
 	"slices"
 
+	"go4.org/netipx"
+
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/netfilter"
+	"proxyhealth_exporter/internal/node/routing"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
@@ -53,16 +57,29 @@ func pickedByTerms(terms []ruleset.Term) (by picked) {
 	return by
 }
 
-// refusal returns why the current rule stops a translated packet, or zero if that isn't for a Service's address.
-func (w *walker) refusal(f *frame, p *packet) service.Why {
+// refusal returns why a rule of kube-proxy's has stopped a translated packet, or zero if that isn't for a Service's address.
+func (v *view) refusal(r *netfilter.Result, f *netfilter.Fate) service.Why {
+	at := lastStep(r, f)
+	var by picked
+	for s := range callers(r, at) {
+		if s.Position == 0 || !stepOwner(s).isProxy() {
+			continue
+		}
+		by |= pickedByTerms(s.Rule().Terms)
+		if m, isMap := s.Rule().Action.(*ruleset.Dispatch); isMap {
+			by |= pickedByFields(m.Fields)
+		}
+	}
+	chain, server := r.Steps[at].Chain.Name, f.Server.Addr()
+	isLocal := v.Local(server) == netfilter.Yes || netfilter.WayFromNode(v.stack.Routes(), server).Kind == routing.Local
 	switch {
-	case p.reply || p.translated == untranslated || dataplane.BarsNodeClients(f.chain.Name):
-	case p.picked&byPort != 0 && (p.picked&byAddress != 0 || w.isLocal(p)):
+	case f.Role != netfilter.Request || dataplane.BarsNodeClients(chain):
+	case by&byPort != 0 && (by&byAddress != 0 || isLocal):
 		return service.IsFrontend
-	case w.backend == dataplane.BackendIPVS && (w.isBound(p.Dst) || w.hasVirtualServer(p.Key)):
+	case v.backend == dataplane.BackendIPVS && (v.isBound(server) || v.hasVirtualServer(f.Server)):
 		return service.IsFrontend
-	case p.picked&(byRange|byAddress) != 0 && dataplane.GuardsServiceRange(f.chain.Name) &&
-		!slices.ContainsFunc(w.podRanges, func(r sourceRange) bool { return r.Contains(p.Dst) }):
+	case by&(byRange|byAddress) != 0 && dataplane.GuardsServiceRange(chain) &&
+		!slices.ContainsFunc(v.podRanges, func(r netipx.IPRange) bool { return r.Contains(server) }):
 		return service.InServiceRange
 	}
 	return 0

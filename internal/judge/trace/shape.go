@@ -38,8 +38,9 @@ func (s shape) key(dst netip.Addr, protocol inet.Protocol, port uint16) dep {
 
 // shapeKeys remembers the keys of the last destination, which one chain after another asks for.
 type shapeKeys struct {
-	of   ruleset.Key
-	keys [2]dep
+	to       netip.AddrPort
+	protocol inet.Protocol
+	keys     [2]dep
 }
 
 func shapeOf(d ruleset.Destination) shape {

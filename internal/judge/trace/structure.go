@@ -5,6 +5,7 @@ import (
 
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
@@ -25,8 +26,9 @@ func (t *Tracer) Fault(in dataplane.Installation, forwards bool) Fault {
 		return Fault{Reason: service.MissingService}
 	}
 	for _, hook := range []ruleset.Hook{ruleset.Prerouting, ruleset.Output} {
-		hooked := slices.ContainsFunc(t.stages[hook], func(s stage) bool {
-			return s.table == in.Tables[0].ID && s.base.NAT && leadsTo(in.Tables[0], s.chain, name, map[string]bool{})
+		hooked := slices.ContainsFunc(t.hooked.proxy, func(c netfilter.BaseChain) bool {
+			return c.Table.ID == in.Tables[0].ID && c.Chain.Base.NAT && c.Chain.Base.Hook == hook &&
+				leadsTo(in.Tables[0], c.Chain.Name, name, map[string]bool{})
 		})
 		if !hooked && in.Backend != dataplane.BackendIPVS {
 			return Fault{service.Unhooked, hook, name}

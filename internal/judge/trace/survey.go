@@ -7,82 +7,141 @@ import (
 	"go4.org/netipx"
 
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
-// survey is a frontend's trace from every client.
-type survey struct {
-	*walker
-	fe       service.Frontend
-	outcomes []*service.Outcome
-	// Each origin's blocks count unless some of its clients get through.
-	blocks  []service.Block
-	through [service.FromLoopback + 1]bool
+// maxWork bounds the trace of one frontend, in the evaluator's units.
+const maxWork = 5_000_000
+
+// surveyor traces what kube-proxy's rules, and other programs' NAT, do with one frontend's traffic from every client.
+type surveyor struct {
+	view
+	// traced holds, by port, the frontends whose rows others may share. It is nil between updates.
+	traced map[service.Frontend][]traced
+
+	// These are about the frontend in hand.
+	work          int
+	outcomes      []*service.Outcome
+	obstacle      *service.Obstacle
+	competingDNAT *ruleset.RuleRef
+
+	// These only save allocations.
+	assumption func(*netfilter.Uncertainty) netfilter.Answer
+	arrivals   []arrival
+	sticky     []stickyBranch
+	endpoints  []netip.AddrPort
 }
 
-func (s *survey) client(from service.Origin, src netip.Addr) result {
-	r := s.try(s.fe, from, src, s.outcomes)
-	// Few outcomes differ, except where a load balancer has many source ranges.
-	const mostShared = 8
-	if len(s.outcomes) < mostShared && !slices.Contains(s.outcomes, r.Outcome) {
-		s.outcomes = append(s.outcomes, r.Outcome)
+// survey returns a frontend's row, without blocks.
+func (s *surveyor) survey(fe service.Frontend) *service.Actual {
+	s.forget()
+	s.work, s.outcomes, s.obstacle, s.competingDNAT = 0, s.outcomes[:0], nil, nil
+	s.to = fe
+	a := &service.Actual{Node: s.client(service.FromNode, s.nodeSource(fe.Addr))}
+	if len(s.site.PodCIDRs) > 0 {
+		a.Outside = s.sweep(service.FromOutside, netipx.RangeOfPrefix(s.site.PodCIDRs[0]))
+		a.Pod = a.Outside
+	} else {
+		a.Outside = s.sweep(service.FromOutside, netipx.IPRange{})
+		a.Pod = s.sweep(service.FromPod, netipx.IPRange{})
 	}
+	if a.Any(func(o *service.Outcome) bool { return o.Handled && o.Verdicts == service.Forward }) {
+		a.CompetingDNAT = s.competingDNAT
+	}
+	if !a.Any(func(o *service.Outcome) bool { return o.Verdicts != service.Reject }) {
+		s.to = service.Frontend{Addr: fe.Addr, Protocol: fe.Protocol} // at another port
+		a.Redundant = s.client(service.FromNode, s.site.NodeAddr).Verdicts == service.Reject
+	}
+	s.to = service.Frontend{Addr: inet.Localhost(), Port: fe.Port, Protocol: fe.Protocol}
+	if row := s.rows[s.to]; fe.Addr == s.site.LocalhostNodePortAddr {
+		a.Loopback = s.client(service.FromNode, s.to.Addr)
+		if row != nil && row.Declared { // a load balancer has that address, and is judged there
+			a.Loopback = nil
+		}
+	}
+	a.Untraceable = s.obstacle
+	return a
+}
+
+// evaluate follows one client's connections. Unless it is the node, its address stands for all those that pass the
+// same tests of kube-proxy's, and s.sourceRanges gains the ranges that it was tested against.
+func (s *surveyor) evaluate(from service.Origin, source netip.Addr) *netfilter.Result {
+	q := netfilter.Question{
+		Protocol: s.to.Protocol, To: netip.AddrPortFrom(s.to.Addr, s.to.Port), From: source,
+		Returning: true, Marked: true, RulesOnly: true, RequestOnly: !s.hooked.stopsReplies, Assume: s.assumption,
+	}
+	s.origin, s.clients = from, nil
+	if from != service.FromNode {
+		q.Arrival, q.Clients = netfilter.InterfaceOf(nil), s.everyone
+		s.clients = s.origins.clients[from]
+	}
+	r := s.evaluator.Evaluate(q)
+	s.work += r.Work
 	return r
 }
 
-func (s *survey) count(from service.Origin, r result) {
-	s.through[from] = s.through[from] || r.Verdicts&service.Forward != 0 && len(r.blocks) == 0
-	s.blocks = addBlocks(s.blocks, r.blocks...)
+// client returns what one client gets.
+func (s *surveyor) client(from service.Origin, source netip.Addr) *service.Outcome {
+	s.sourceRanges = s.sourceRanges[:0]
+	o := s.outcome(s.evaluate(from, source), s.outcomes)
+	if o.TakenBy != nil {
+		s.alone = true
+		o.Displaced = slices.ContainsFunc(s.evaluate(from, source).Fates, func(f netfilter.Fate) bool {
+			return verdictOf(&f) == service.Forward
+		})
+		s.alone = false
+	}
+	if i := slices.IndexFunc(s.outcomes, o.Identical); i >= 0 {
+		return s.outcomes[i]
+	}
+	// Few outcomes differ, except where a load balancer has many source ranges.
+	const mostShared = 8
+	if len(s.outcomes) < mostShared {
+		s.outcomes = append(s.outcomes, o)
+	}
+	return o
 }
 
-// sweep traces the frontend from every address, in as few walks as the rules allow. The addresses in pods,
-// which may be an invalid range, are taken for pods' and the rest for the origin's.
-func (s *survey) sweep(origin service.Origin, pods netipx.IPRange) (spans []service.Span) {
-	// The first walk, from the lowest address, holds for every address that passes the same tests.
-	var (
-		first      result
-		firstTests []sourceRange
-		counted    bool
-	)
-	lowest := s.everyone.From()
-	for src := lowest; src.IsValid() && s.steps <= maxSteps; {
-		from, r := origin, first
-		if pods.Contains(src) {
+// sweep traces the frontend from every address, in as few evaluations as the rules allow. The addresses
+// in pods, which may be an invalid range, are taken for pods' and the rest for the origin's.
+func (s *surveyor) sweep(origin service.Origin, pods netipx.IPRange) (spans []service.Span) {
+	// The first outcome, for the lowest address, holds for every address that passes the same tests.
+	var first *service.Outcome
+	var firstRanges []netipx.IPRange
+	lowest := s.site.Family.First()
+	for source := lowest; source.IsValid() && (s.work <= maxWork || source == lowest); {
+		from, o := origin, first
+		if pods.Contains(source) {
 			from = service.FromPod
 		}
-		differs := func(t sourceRange) bool { return t.Contains(src) != t.Contains(lowest) }
-		if src == lowest || slices.ContainsFunc(firstTests, differs) {
-			if r = s.client(from, src); pods.IsValid() {
-				s.noteRange(pods)
-			}
-			if src == lowest {
-				first, firstTests = r, slices.Clone(s.tests)
-			} else if s.count(from, r); r.Verdicts&service.Forward != 0 {
-				counted = true
-			}
+		differs := func(r netipx.IPRange) bool { return r.Contains(source) != r.Contains(lowest) }
+		if source == lowest || slices.ContainsFunc(firstRanges, differs) {
+			o = s.client(from, source)
+			s.noteSourceRange(pods)
 		} else {
-			s.tests = append(s.tests[:0], firstTests...)
+			s.sourceRanges = append(s.sourceRanges[:0], firstRanges...)
 		}
-		if len(spans) == 0 || !spans[len(spans)-1].Identical(r.Outcome) {
-			spans = append(spans, service.Span{From: src, Outcome: r.Outcome})
+		if source == lowest {
+			first, firstRanges = o, slices.Clone(s.sourceRanges)
 		}
-		src = nextEdge(s.tests, src)
+		if len(spans) == 0 || !spans[len(spans)-1].Identical(o) {
+			spans = append(spans, service.Span{From: source, Outcome: o})
+		}
+		source = nextEdge(s.sourceRanges, source)
 	}
-	// An unknown range of pods doesn't hold the lowest address, if the rules show any range at all.
-	if pods.Contains(lowest) {
-		s.count(service.FromPod, first)
-	} else if origin != service.FromPod || s.site.Pods != service.PodsUnknown || !counted {
-		s.count(origin, first)
+	if s.work > maxWork {
+		s.giveUp(&netfilter.Step{Test: ruleset.Opaque{What: "too many rules to follow"}})
 	}
 	return slices.Clip(spans)
 }
 
-// nextEdge returns the first address after src for which some test gives another answer, or zero.
-func nextEdge(tests []sourceRange, src netip.Addr) (next netip.Addr) {
-	for _, t := range tests {
-		for _, edge := range [...]netip.Addr{t.From(), t.To().Next()} {
-			if edge.IsValid() && src.Less(edge) && (!next.IsValid() || edge.Less(next)) {
+// nextEdge returns the first address after source for which some test gives another answer, or zero.
+func nextEdge(ranges []netipx.IPRange, source netip.Addr) (next netip.Addr) {
+	for _, r := range ranges {
+		for _, edge := range [...]netip.Addr{r.From(), r.To().Next()} {
+			if edge.IsValid() && source.Less(edge) && (!next.IsValid() || edge.Less(next)) {
 				next = edge
 			}
 		}
@@ -90,62 +149,50 @@ func nextEdge(tests []sourceRange, src netip.Addr) (next netip.Addr) {
 	return next
 }
 
-// trace returns a frontend's row, and what it depends on.
-func (w *walker) trace(fe service.Frontend) (*service.Actual, []dep) {
-	w.deps, w.questions, w.obstacle, w.steps = w.deps[:0], w.questions[:0], nil, 0
-	clear(w.seen[:])
-	s, a := survey{walker: w, fe: fe}, &service.Actual{}
-	node := s.client(service.FromNode, w.nodeSource(fe))
-	s.count(service.FromNode, node)
-	a.Node = node.Outcome
-	w.steps = min(w.steps, maxSteps) // each sweep has a first span
-	if len(w.site.PodCIDRs) > 0 {
-		a.Outside = s.sweep(service.FromOutside, netipx.RangeOfPrefix(w.site.PodCIDRs[0]))
-		a.Pod = a.Outside
-	} else {
-		a.Outside = s.sweep(service.FromOutside, netipx.IPRange{})
-		w.steps = min(w.steps, maxSteps)
-		a.Pod = s.sweep(service.FromPod, netipx.IPRange{})
+// LastRules returns the last rule of kube-proxy's that each branch of a frontend's traffic from an origin
+// meets on the way to its translation, or the end of the Service's chain in which it is lost.
+func (t *Tracer) LastRules(fe service.Frontend, from service.Origin) (rules []ruleset.RuleRef) {
+	s := &t.surveyor
+	s.to = fe
+	if from == service.FromLoopback {
+		from, s.to.Addr = service.FromNode, inet.Localhost()
 	}
-	blocks := slices.DeleteFunc(s.blocks, func(b service.Block) bool { return s.through[b.Origin] })
-	if len(blocks) > 0 {
-		a.Blocks = blocks
+	source := s.nodeSource(s.to.Addr)
+	if from != service.FromNode {
+		source = t.example(from)
 	}
-	if !a.Any(func(o *service.Outcome) bool { return o.Verdicts != service.Reject }) {
-		otherPort := service.Frontend{Addr: fe.Addr, Protocol: fe.Protocol}
-		a.Redundant = w.try(otherPort, service.FromNode, w.site.NodeAddr, nil).Verdicts == service.Reject
-	}
-	if fe.Addr == w.site.LocalhostNodePortAddr {
-		s.fe.Addr = inet.Localhost()
-		a.Loopback = s.client(service.FromNode, s.fe.Addr).Outcome
-		if row := w.rows[s.fe]; row != nil && row.Declared { // a load balancer has that address, and is judged there
-			a.Loopback = nil
+	r := s.evaluate(from, source)
+	add := func(step *netfilter.Step) {
+		if ref := step.Ref(); !slices.Contains(rules, ref) {
+			rules = append(rules, ref)
 		}
 	}
-	if a.Any(func(o *service.Outcome) bool { return o.Handled && o.Verdicts == service.Forward }) {
-		a.CompetingDNAT = w.competingDNAT(fe)
+	for i := range r.Steps {
+		if t.losesPacket(r, netfilter.StepIndex(i)) {
+			add(&r.Steps[i])
+		}
 	}
-	a.Untraceable = w.obstacle
-	slices.Sort(w.deps)
-	return a, slices.Clone(slices.Compact(w.deps))
+	const enough = 64
+	for i := 0; i < len(r.Fates) && len(rules) < enough; i++ {
+		for at := r.Fates[i].Last; at != 0 && r.Fates[i].Guesses == 0; at = r.Steps[at].Before {
+			step := &r.Steps[at]
+			counts := step.Position > 0 && !step.Skipped || t.losesPacket(r, at)
+			if counts && stepOwner(step).isProxy() && !step.Translated {
+				add(step)
+				break
+			}
+		}
+	}
+	return rules
 }
 
-// competingDNAT returns another program's rule that takes a frontend's traffic if its chain happens to run first.
-func (w *walker) competingDNAT(fe service.Frontend) *ruleset.RuleRef {
-	for _, from := range [...]service.Origin{service.FromOutside, service.FromPod, service.FromNode} {
-		entries := w.entries[start(from == service.FromNode).hook]
-		for i := range entries {
-			if !entries[i].competingDNAT {
-				continue
-			}
-			w.to, w.origin, w.exact, w.branches = fe, from, from == service.FromNode, w.branches[:0]
-			f, p := entries[i].frame, packet{share: 1}
-			p.Key = ruleset.Key{Dst: fe.Addr, Src: w.typicalSource(from, fe), Protocol: fe.Protocol, Port: fe.Port}
-			w.depend(entries[i].dep)
-			if w.run(&f, &p); len(w.branches) > 0 && w.branches[0].takenBy != nil {
-				return w.branches[0].takenBy
-			}
-		}
+// losesPacket reports whether a step is the end of a chain of kube-proxy's
+// that should have translated the packet, and has taken none of its share.
+func (t *Tracer) losesPacket(r *netfilter.Result, at netfilter.StepIndex) bool {
+	s := &r.Steps[at]
+	if s.Chain == nil || s.Position != 0 || s.Action != nil || s.Basis != netfilter.Known || s.Hook == ruleset.Postrouting {
+		return false
 	}
-	return nil
+	sorts := stepOwner(s) == oneService || stepOwner(s) == allServices && s.Chain.Name == t.backend.DispatchChain()
+	return sorts && s.NAT && s.Share > 0.999*r.Steps[s.Caller].Share
 }

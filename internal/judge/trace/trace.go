@@ -1,12 +1,12 @@
-// Package trace works out what the kernel does with each frontend's connections. It follows an imaginary
-// first packet from the hooks through jumps, gotos and maps to its endpoint, and the reply back.
+// Package trace asks the evaluator what becomes of each frontend's connections, and keeps the answers current.
 //
-// kube-proxy's rules, and other programs' NAT, are walked: every branch is followed, for every client.
-// Other programs' filter rules are only screened for a drop that is certain. Routes and forwarding come
-// from the kernel's own answers.
+// It asks two questions. The first is what kube-proxy's rules do: which endpoints they send each client to, and whether
+// they masquerade it. Only those rules and other programs' NAT are run for it, so no firewall, however large, can delay
+// it. The second is whether the connections then complete. It runs every rule, for each origin as a whole, and finds a
+// block only when every fork fails. It has a budget of work, and is caught up with as that allows.
 //
-// Each trace records what it looked at, so after a change only the frontends
-// that it can affect are traced again.
+// Each answer to the first question notes the chains, keys and elements that it looked at. So after a change, only
+// the frontends that it can affect are traced again.
 package trace
 
 import (
@@ -14,17 +14,21 @@ import (
 	"maps"
 	"net/netip"
 
-	"go4.org/netipx"
-
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/routing"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Row is what is known of one frontend.
 type Row struct {
-	Actual *service.Actual
+	// Actual is the answer to both questions, and rules that to the first alone. They are usually the same.
+	Actual, rules *service.Actual
+	// findings is the last answer to the second question, or nil for none. unchecked is set while it is out of date.
+	findings  *findings
+	unchecked bool
 	// Declared is set when kube-proxy has a rule for the frontend, reachable or not.
 	// Owner is then what its comment or chain name says.
 	Declared bool
@@ -37,10 +41,9 @@ type Tracer struct {
 	backend   dataplane.Backend
 	ownership dataplane.Ownership
 	site      service.Site
-	stack     *network.Stack
-	// everyone is the family's whole address space, and podRanges the known ranges that hold the node's pods.
-	everyone  netipx.IPRange
-	podRanges []netipx.IPRange
+	origins
+	// sources holds the address that the node sends from by each route.
+	sources map[*routing.Route]netip.Addr
 
 	tables map[ruleset.TableID]*ruleset.Table
 	// ipvs is the table that stands for IPVS and its ipsets, or nil.
@@ -48,30 +51,36 @@ type Tracer struct {
 	ipvsID ruleset.TableID
 	// bases and fixed name each table's base chains, and kube-proxy's chains that serve every Service.
 	bases, fixed map[ruleset.TableID][]string
-	stages       [ruleset.HookCount][]stage
-	entries      [ruleset.HookCount][]entry
-	// firewalled is set when some stage may block a frontend.
-	firewalled bool
-	indexes    map[indexKey]*index
-	callees    []callee
+	hooked       hooked
+	indexes      map[indexKey]*index
+	callees      []callee
 
-	rows   map[service.Frontend]*Row
-	walker walker
-	// exhausted is the row of a trace that ran out of steps. Others in the same update get it too, to bound the work.
+	rows     map[service.Frontend]*Row
+	surveyor surveyor
+	checker  checker
+	// exhausted is the row of a trace that ran out of work. Others in the same update get it too, to bound the work.
 	exhausted *service.Actual
 }
 
-// New returns a Tracer that has seen no tables.
-func New(backend dataplane.Backend, site service.Site) *Tracer {
+// New returns a Tracer that has seen no tables. Once done is closed it stops working, and finds everything untraceable.
+func New(backend dataplane.Backend, site service.Site, done <-chan struct{}) *Tracer {
 	t := &Tracer{
-		backend: backend, site: site,
+		backend: backend, site: site, ipvsID: dataplane.BackendIPVS.Tables(site.Family)[0],
 		bases: map[ruleset.TableID][]string{}, fixed: map[ruleset.TableID][]string{},
-		everyone: netipx.RangeOfPrefix(netip.PrefixFrom(site.Family.First(), 0)),
-		ipvsID:   dataplane.BackendIPVS.Tables(site.Family)[0],
-		indexes:  map[indexKey]*index{}, rows: map[service.Frontend]*Row{},
+		indexes: map[indexKey]*index{}, rows: map[service.Frontend]*Row{}, sources: map[*routing.Route]netip.Addr{},
 	}
-	t.walker.Tracer, t.podRanges = t, t.findPodRanges()
+	t.origins = newOrigins(&t.site, nil)
+	t.surveyor.Tracer, t.surveyor.assumption, t.surveyor.evaluator.Done = t, t.surveyor.assume, done
+	t.checker.Tracer, t.checker.purpose, t.checker.evaluator.Done = t, forBlocks, done
+	t.useEvaluators()
 	return t
+}
+
+func (t *Tracer) useEvaluators() {
+	node := netfilter.Node{Family: t.site.Family, Routing: t.stack.Routes(), Chains: t.hooked.proxy, Source: &t.surveyor.view}
+	t.surveyor.evaluator.Use(node)
+	node.Chains, node.Source = t.hooked.all, &t.checker.view
+	t.checker.evaluator.Use(node)
 }
 
 // Rows yields every frontend that is declared, or was asked for and not forgotten.
@@ -87,6 +96,7 @@ func (t *Tracer) Row(fe service.Frontend) *Row {
 	if row == nil {
 		row = &Row{}
 		t.retrace(fe, row)
+		t.checker.check(fe, row)
 		t.rows[fe] = row
 	}
 	return row
@@ -99,18 +109,57 @@ func (t *Tracer) Forget(fe service.Frontend) {
 	}
 }
 
+// retrace answers the first question again. The last findings stand until the second has been asked again too.
 func (t *Tracer) retrace(fe service.Frontend, row *Row) {
-	if t.exhausted != nil {
-		row.Actual, row.deps = t.exhausted, nil
+	switch s := &t.surveyor; {
+	case t.exhausted != nil:
+		row.rules, row.deps = t.exhausted, nil
+	case !s.share(fe, row):
+		row.rules, row.deps = s.survey(fe), s.sortedDeps()
+		if s.work > maxWork {
+			t.exhausted = row.rules
+		}
+		s.offer(fe, row)
+	}
+	row.Actual = row.findings.applyTo(row.rules)
+	t.checker.expect(fe, row)
+}
+
+// UseHost moves to a new reading of the node's network, and calls changed for each frontend whose row differs.
+// A pod that comes or goes changes one route, so only the frontends that lead to its address are traced again.
+func (t *Tracer) UseHost(host *network.Host, changed func(service.Frontend)) {
+	stack := host.Of(t.site.Family)
+	if stack == t.stack {
 		return
 	}
-	if t.walker.copyTwin(fe, row) {
+	change := stack.Since(t.stack)
+	if next := newOrigins(&t.site, stack); !slices.Equal(next.podRanges, t.podRanges) {
+		t.origins, change.All, change.AnyFate = next, true, true
+	}
+	t.stack = stack
+	clear(t.sources)
+	t.useEvaluators()
+	if change.None() {
 		return
 	}
-	if row.Actual, row.deps = t.walker.trace(fe); t.walker.steps > maxSteps {
-		t.exhausted = row.Actual
+	touched := func(o *service.Outcome) bool {
+		return o.StoppedBy != nil || slices.ContainsFunc(o.Endpoints, func(e netip.AddrPort) bool {
+			return change.Touches(e.Addr())
+		})
 	}
-	t.walker.keepModel(fe, row)
+	t.surveyor.traced = map[service.Frontend][]traced{}
+	defer func() { t.surveyor.traced = nil }()
+	for fe, row := range t.rows {
+		old := row.Actual
+		if change.Touches(fe.Addr) || row.rules.Any(touched) {
+			t.retrace(fe, row)
+		} else if change.AnyFate {
+			t.checker.expect(fe, row)
+		}
+		if old != row.Actual && !old.Identical(row.Actual) {
+			changed(fe)
+		}
+	}
 }
 
 // Update moves to a new set of tables, of which it uses those of its family. It
@@ -119,7 +168,7 @@ func (t *Tracer) retrace(fe service.Frontend, row *Row) {
 func (t *Tracer) Update(all []*ruleset.Table, changed func(service.Frontend)) (inEffect bool) {
 	tables := map[ruleset.TableID]*ruleset.Table{}
 	for _, table := range all {
-		if table.ID.Serves(t.site.Family) {
+		if table.ID.Dual || table.ID.Family == t.site.Family {
 			tables[table.ID] = table
 		}
 	}
@@ -127,8 +176,10 @@ func (t *Tracer) Update(all []*ruleset.Table, changed func(service.Frontend)) (i
 		return false
 	}
 	c := t.absorb(tables)
-	t.walker.models = map[service.Frontend][]model{}
-	defer func() { t.walker.models = nil }()
+	t.useEvaluators()
+	t.checker.noteChanges(c)
+	t.surveyor.traced = map[service.Frontend][]traced{}
+	defer func() { t.surveyor.traced = nil }()
 	before := map[service.Frontend]Row{}
 	if c.declarations {
 		t.declare(before)
@@ -136,6 +187,9 @@ func (t *Tracer) Update(all []*ruleset.Table, changed func(service.Frontend)) (i
 	for fe, row := range t.rows {
 		old, redeclared := before[fe]
 		void := c.voids(row)
+		if c.others && !void {
+			t.checker.expect(fe, row)
+		}
 		if !redeclared && !void {
 			continue
 		}

@@ -44,21 +44,11 @@ type Stack struct {
 	// Pods is nil on a node that shows no pods of its own, and Outside on one without an address.
 	Pods    *Entrance `json:"pods,omitempty"`
 	Outside *Entrance `json:"outside,omitempty"`
-	// Indexes holds the kernel's index of each interface that the stack names, but for those of single pods.
-	Indexes map[string]uint32 `json:"interface_indexes,omitempty"`
-	// NotForwarding lists, in order, the interfaces whose arriving packets are not forwarded.
-	NotForwarding []string `json:"not_forwarding,omitempty"`
 	// GlobalForwardingOff is the state of the sysctl that sets them all. Single interfaces may forward in spite of it.
 	GlobalForwardingOff bool `json:"global_forwarding_off,omitempty"`
 
 	// Routing is nil only where the family is Disabled.
 	Routing *routing.State `json:"routing,omitempty"`
-
-	// The routes of a packet that the node sends, or that arrives by an Entrance.
-	// They are what they would be with forwarding on.
-	FromNode    Routes `json:"from_node,omitempty"`
-	FromPods    Routes `json:"from_pods,omitempty"`
-	FromOutside Routes `json:"from_outside,omitempty"`
 }
 
 // Address is an address of the node.
@@ -74,7 +64,7 @@ type Entrance struct {
 	// PerPod is set when each pod has its own interface. Interface is then one
 	// of them, and a rule that names it in full singles out a pod.
 	PerPod bool `json:"per_pod,omitempty"`
-	// Client is an address behind Interface, with which the routes were looked up. It may be zero.
+	// Client is an address behind Interface from which the kernel accepts packets. It may be zero.
 	Client netip.Addr `json:"client,omitzero"`
 	// ForwardingOff is the sysctl that keeps every such client's packets from being forwarded, or empty.
 	ForwardingOff string `json:"forwarding_off,omitempty"`
@@ -127,63 +117,42 @@ func (s *Stack) InterfaceOf(a netip.Addr) string {
 	return ""
 }
 
-// IndexOf returns an interface's index, or zero if that is not known.
-func (s *Stack) IndexOf(name string) uint32 { return s.known().Indexes[name] }
-
 // IsBound reports whether IPVS mode has bound an address.
 func (s *Stack) IsBound(a netip.Addr) bool {
 	_, ok := slices.BinarySearchFunc(s.known().Bound, a, netip.Addr.Compare)
 	return ok
 }
 
-// Forwards reports whether packets that arrive by an interface can be forwarded.
-func (s *Stack) Forwards(name string) bool {
-	_, off := slices.BinarySearch(s.known().NotForwarding, name)
-	return !off
-}
+// Routes returns the stack's links, rules and routes, or nil.
+func (s *Stack) Routes() *routing.State { return s.known().Routing }
 
-// ForwardingSetting returns the sysctl that keeps an interface from forwarding, or "" if it forwards.
+// ForwardingSetting returns the sysctl that is to blame when an interface doesn't forward.
 func (s *Stack) ForwardingSetting(f inet.Family, name string) string {
 	switch {
-	case s.Forwards(name):
-		return ""
 	case f == inet.IPv6:
 		return "net.ipv6.conf.all.forwarding"
 	case s.GlobalForwardingOff:
 		return "net.ipv4.ip_forward"
 	}
-	return "net.ipv4.conf." + strings.ReplaceAll(name, ".", "/") + ".forwarding"
+	return InterfaceSetting(name, "forwarding")
+}
+
+// InterfaceSetting returns the name of one of an interface's IPv4 sysctls.
+func InterfaceSetting(name, setting string) string {
+	return "net.ipv4.conf." + strings.ReplaceAll(name, ".", "/") + "." + setting
+}
+
+// BridgeSetting returns the name of the sysctl that has bridges pass a family's packets to netfilter.
+func BridgeSetting(f inet.Family) string {
+	return "net.bridge." + inet.PerFamily[string]{"bridge-nf-call-iptables", "bridge-nf-call-ip6tables"}[f]
 }
 
 // ForwardingOff returns the sysctl that stops forwarding for pods or the outside, or "".
 func (s *Stack) ForwardingOff() string {
-	for _, origin := range []Origin{Pod, Outside} {
-		if e := s.Entrance(origin); e != nil && e.ForwardingOff != "" {
+	for _, e := range []*Entrance{s.known().Pods, s.known().Outside} {
+		if e != nil && e.ForwardingOff != "" {
 			return e.ForwardingOff
 		}
 	}
 	return ""
-}
-
-// Origin is where a connection comes from.
-type Origin uint8
-
-// The origins.
-const (
-	Node Origin = iota
-	Pod
-	Outside
-)
-
-// Entrance returns where an origin's packets arrive, or nil.
-func (s *Stack) Entrance(from Origin) *Entrance {
-	return [...]*Entrance{Pod: s.known().Pods, Outside: s.known().Outside}[from]
-}
-
-// Route returns what the kernel does with a packet for an address.
-func (s *Stack) Route(from Origin, to netip.Addr) Route { return s.routes(from).To(to) }
-
-func (s *Stack) routes(from Origin) Routes {
-	s = s.known()
-	return [...]Routes{Node: s.FromNode, Pod: s.FromPods, Outside: s.FromOutside}[from]
 }

@@ -13,6 +13,7 @@ import (
 	"proxyhealth_exporter/internal/judge/compare"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/verdict"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/node/ruleset"
@@ -90,7 +91,7 @@ func New(s *snapshot.Snapshot, result verdict.Result) *Report {
 	for _, family := range inet.Families() {
 		f, stack := &r.Families[family], s.Host.Of(family)
 		f.Family, f.IPFamily = result.Families[family], family
-		f.Unroutable = f.ClusterIP.IsValid() && stack.Route(network.Node, f.ClusterIP).Unusable()
+		f.Unroutable = f.ClusterIP.IsValid() && !netfilter.NodeReaches(stack.Routes(), f.ClusterIP)
 		f.ForwardingOff = stack.ForwardingOff()
 		if s.Saved == nil {
 			f.Sources = sourcesOf(s, family)

@@ -60,12 +60,15 @@ func prefer(a, b bool) int {
 // entrance takes the first client whose packets the kernel accepts there. The reverse-path filter can refuse any.
 func (v *view) entrance(s *network.Stack, index ifindex, clients ...netip.Addr) *network.Entrance {
 	name := v.links[index].name
-	e := &network.Entrance{Interface: name, ForwardingOff: s.ForwardingSetting(v.family, name)}
+	e := &network.Entrance{Interface: name}
+	if v.forwardingOff[index] {
+		e.ForwardingOff = s.ForwardingSetting(v.family, name)
+	}
 	for _, client := range clients {
 		if !client.IsValid() || len(v.addresses) == 0 || v.isLocal(client) {
 			continue
 		}
-		if a, err := v.ask(v.addresses[0].Addr(), arrival{index, client}); err == nil && a.kind == network.Local {
+		if kind, _ := v.ask(v.addresses[0].Addr(), arrival{index, client}); kind == unix.RTN_LOCAL {
 			e.Client = client
 			break
 		}
@@ -117,8 +120,8 @@ func (v *view) outsideLink() ifindex {
 			}
 		}
 	}
-	if a, err := v.ask(remoteClient(v.family), arrival{}); err == nil && a.kind == network.Unicast {
-		return a.link
+	if kind, link := v.ask(remoteClient(v.family), arrival{}); kind == unix.RTN_UNICAST {
+		return link
 	}
 	// Without a default route, a node with one plain interface still shows which it is.
 	var only ifindex

@@ -52,7 +52,6 @@ type Poller struct {
 	// lastNode and globals are the inputs of that read that send no events.
 	lastNode *service.Node
 	globals  globals
-	answers  inet.PerFamily[answers]
 }
 
 // New returns a Poller that looks for changes at each beat, and rests for at most maxRest after a costly read.
@@ -195,16 +194,9 @@ func (p *Poller) readStack(
 	if err := v.list(ctx); err != nil {
 		return nil, err
 	}
-	s := &network.Stack{NotForwarding: v.notForwarding(), GlobalForwardingOff: v.forwardingOff[netconfAll]}
+	s := &network.Stack{GlobalForwardingOff: v.forwardingOff[netconfAll]}
 	s.Own, s.Bound = v.ownAndBound()
 	v.findEntrances(s)
 	s.Routing = v.routing()
-
-	err := v.listSpanInputs(ctx)
-	if err != nil {
-		return nil, err
-	}
-	p.answers[f], err = v.fillRoutes(s, p.answers[f])
-	s.Indexes = l.indexesIn(s)
-	return s, err
+	return s, nil
 }

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/read/kernel/nlsock"
 )
 
@@ -73,16 +74,6 @@ func listForwardingOff(conn *nlsock.Conn, f inet.Family, ls links) (map[ifindex]
 	return off, nil
 }
 
-func (v *view) notForwarding() (names []string) {
-	for index, l := range v.links {
-		if v.forwardingOff[index] {
-			names = append(names, l.name)
-		}
-	}
-	slices.Sort(names)
-	return names
-}
-
 // bridgeNetfilter says whether one family's bridged traffic passes netfilter.
 type bridgeNetfilter uint8
 
@@ -93,13 +84,9 @@ const (
 	bridgeNetfilterNotLoaded
 )
 
-func bridgeSysctl(f inet.Family) string {
-	return inet.PerFamily[string]{"bridge-nf-call-iptables", "bridge-nf-call-ip6tables"}[f]
-}
-
 func readBridgeNetfilter() (states inet.PerFamily[bridgeNetfilter]) {
 	for _, f := range inet.Families() {
-		switch value, err := sysctl("net/bridge/" + bridgeSysctl(f)); {
+		switch value, err := sysctl(strings.ReplaceAll(network.BridgeSetting(f), ".", "/")); {
 		case value == "0":
 			states[f] = bridgeNetfilterOptIn
 		case errors.Is(err, fs.ErrNotExist):
@@ -118,5 +105,5 @@ func (v *view) bridgeSetting(bridge ifindex) string {
 	if bridging == bridgeNetfilterOn || bridging == bridgeNetfilterOptIn && v.links[bridge].callsNetfilter[v.family] {
 		return ""
 	}
-	return "net.bridge." + bridgeSysctl(v.family)
+	return network.BridgeSetting(v.family)
 }

@@ -1,0 +1,318 @@
+package trace
+
+import (
+	"net/netip"
+	"slices"
+
+	"go4.org/netipx"
+
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/netfilter"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
+)
+
+// checker asks whether the connections that kube-proxy's rules forward then complete.
+type checker struct {
+	view
+	// waiting holds the frontends that are to be checked, in order.
+	waiting []service.Frontend
+	work    int
+
+	// clearable holds the bits of the mark that some rule of another program's can clear.
+	// acceptsAll is set when kube-proxy's rules accept in the forward hook all that they should.
+	clearable  uint32
+	acceptsAll bool
+}
+
+// expect has a frontend checked again.
+func (c *checker) expect(fe service.Frontend, row *Row) {
+	if !row.unchecked {
+		row.unchecked, c.waiting = true, append(c.waiting, fe)
+	}
+}
+
+// Check catches up with the search for blocks, for about as much work as it is given. It calls changed for
+// each frontend whose row differs, and returns the work that it did, and whether anything is left to do.
+func (t *Tracer) Check(work int, changed func(service.Frontend)) (did int, behind bool) {
+	c := &t.checker
+	for c.work = 0; len(c.waiting) > 0 && c.work < work; c.waiting = c.waiting[1:] {
+		fe := c.waiting[0]
+		if row := t.rows[fe]; row != nil && row.unchecked && c.check(fe, row) {
+			changed(fe)
+		}
+	}
+	if len(c.waiting) == 0 {
+		c.waiting = nil
+	}
+	return c.work, c.waiting != nil
+}
+
+// check reports whether a frontend's findings have changed.
+func (c *checker) check(fe service.Frontend, row *Row) bool {
+	var found findings
+	c.to, row.unchecked = fe, false
+	for _, from := range [...]service.Origin{service.FromNode, service.FromOutside, service.FromPod} {
+		if q, ok := c.question(from, row.rules); ok {
+			c.checkOrigin(q, &found)
+		}
+	}
+	var now *findings
+	if !found.equal(&findings{}) {
+		now = new(found)
+	}
+	if now.equal(row.findings) {
+		return false
+	}
+	row.findings, row.Actual = now, now.applyTo(row.rules)
+	return true
+}
+
+// originQuestion asks about all of an origin's clients at once.
+type originQuestion struct {
+	netfilter.Question
+	// routed is set when the route back to the example of the clients is known to be that to all of them.
+	routed bool
+}
+
+// question returns the question about those of an origin's clients that kube-proxy's rules forward, if there are any.
+func (c *checker) question(from service.Origin, rules *service.Actual) (q originQuestion, _ bool) {
+	c.forget()
+	c.origin, c.clients = from, nil
+	q.Question = netfilter.Question{
+		Protocol: c.to.Protocol, To: netip.AddrPortFrom(c.to.Addr, c.to.Port),
+		Arrival: c.arrival(from, c.to.Addr), Assume: c.assume,
+	}
+	switch {
+	case rules.Untraceable != nil || !c.hasClients(from):
+		return q, false
+	case from == service.FromNode && c.stack.Routes() == nil:
+		q.From = c.nodeSource(c.to.Addr)
+		return q, forwards(rules.Node)
+	case from == service.FromNode:
+		q.routed = true
+		return q, forwards(rules.Node)
+	}
+	spans := rules.Outside
+	if from == service.FromPod {
+		spans = rules.Pod
+	}
+	c.clients = forwarded(c.origins.clients[from], spans)
+	if c.clients == nil {
+		return q, false
+	}
+	q.Clients = c.clients
+	q.From, q.routed = c.exampleOn(from, q.Arrival)
+	if !c.clients.Contains(q.From) {
+		q.From, q.routed = middleOf(c.clients.Ranges()[0]), false
+	}
+	return q, true
+}
+
+// forwarded returns those of some clients that the spans forward, or nil for none.
+func forwarded(clients *netipx.IPSet, spans []service.Span) *netipx.IPSet {
+	var left *netipx.IPSetBuilder
+	for i, span := range spans {
+		if forwards(span.Outcome) {
+			continue
+		}
+		if len(spans) == 1 {
+			return nil
+		}
+		if left == nil {
+			left = &netipx.IPSetBuilder{}
+			left.AddSet(clients)
+		}
+		last := netipx.PrefixLastIP(netip.PrefixFrom(span.From, 0))
+		if i+1 < len(spans) {
+			last = spans[i+1].From.Prev()
+		}
+		left.RemoveRange(netipx.IPRangeFrom(span.From, last))
+	}
+	if left == nil {
+		return clients
+	}
+	if set, _ := left.IPSet(); len(set.Ranges()) > 0 {
+		return set
+	}
+	return nil
+}
+
+// middleOf returns an address of a range that is not its network's or that one's gateway, if it has another.
+func middleOf(r netipx.IPRange) netip.Addr {
+	if third := r.From().Next().Next(); r.Contains(third) {
+		return third
+	}
+	return r.To()
+}
+
+// assume takes the clients to be ones that kube-proxy's rules treat as they do the example, and that aren't an endpoint.
+func (c *checker) assume(u *netfilter.Uncertainty) netfilter.Answer {
+	switch {
+	case u.Position == 0 || !owner(u.Label).isProxy():
+		return netfilter.Maybe
+	case c.isHairpinTest(u, &u.Chain.Rules[u.Position-1]):
+		return netfilter.No
+	}
+	return c.decideOwn(u)
+}
+
+// checkOrigin adds what befalls one origin. It stops at the first fork that
+// gets through, unless one that does can't vouch for the other endpoints.
+func (c *checker) checkOrigin(q originQuestion, found *findings) {
+	var blocks []service.Block
+	blocked := true
+	// faults holds the fault of each endpoint, which is zero if some fork to it has none.
+	var faults map[netip.AddrPort]fault
+	var first netip.AddrPort
+	q.Until = func(r *netfilter.Result, f *netfilter.Fate) bool {
+		t := c.storyOf(r, f)
+		o, obstructed := c.obstructionOf(r, f)
+		obstructed = obstructed && c.counts(q, o) && !c.isPolicy(r, f, &o)
+		damage := c.faultOf(r, f, &t, o, obstructed)
+		switch {
+		case damage != fault{} || !obstructed && !c.isRefused(r, f):
+			blocked = false
+		case obstructed && !slices.ContainsFunc(blocks, func(b service.Block) bool { return b.Cause == o.Cause }):
+			blocks = append(blocks, o.Block)
+		}
+		if !blocked && faults == nil && damage == (fault{}) && c.acceptsAll && c.clearable&t.asked == 0 {
+			return true
+		}
+		if faults == nil {
+			faults = map[netip.AddrPort]fault{}
+		}
+		if _, seen := faults[f.Server]; !seen || damage == (fault{}) {
+			faults[f.Server] = damage
+		}
+		return !blocked && c.acceptsAll && c.clearable&t.asked == 0
+	}
+	r := c.evaluator.Evaluate(q.Question)
+	c.work += r.Work
+	if blocked {
+		found.blocks = append(found.blocks, blocks...)
+	}
+	for endpoint, damage := range faults {
+		if damage != (fault{}) && (!first.IsValid() || endpoint.Compare(first) < 0) {
+			first, found.faults[c.origin] = endpoint, damage
+		}
+	}
+}
+
+// counts reports whether an obstruction is of a kind that the verdict reports.
+func (c *checker) counts(q originQuestion, o obstruction) bool {
+	dependsOnClient := o.Cause == service.CauseReversePath || o.Cause == service.CauseNoRoute && o.Reply
+	return slices.Contains(service.Causes(), o.Cause) && (q.routed || !dependsOnClient)
+}
+
+// isRefused reports whether kube-proxy's own rules stop a fork because its endpoint is a Service's address.
+func (c *checker) isRefused(r *netfilter.Result, f *netfilter.Fate) bool {
+	stopped := f.Cause == netfilter.Dropped || f.Cause == netfilter.Rejected
+	return stopped && f.Translated && stepOwner(&r.Steps[lastStep(r, f)]).isProxy() && c.refusal(r, f) != 0
+}
+
+// faultOf returns the damage to kube-proxy's rules that a fate shows.
+func (c *checker) faultOf(r *netfilter.Result, f *netfilter.Fate, t *story, o obstruction, obstructed bool) fault {
+	if t.dnat == nil || !stepOwner(t.dnat).isProxy() {
+		return fault{}
+	}
+	if stop := &r.Steps[o.step]; obstructed && o.Cause == service.CauseFirewall && stop.Hook == ruleset.Forward {
+		shouldAccept := f.Role == netfilter.Reply || f.Role == netfilter.Ack || f.Role == netfilter.Request && stop.Mark&t.asked != 0
+		if shouldAccept && c.wouldAccept(r, o.step, dataplane.ForwardChain) {
+			return fault{o.Rule, verdictOf(f)}
+		}
+	}
+	served := f.Role != netfilter.Request && f.Role != netfilter.Discovery
+	wiped := t.prevented != nil && !t.prevented.NAT && !f.Masqueraded
+	if served && wiped && !c.keepsSource(f, c.origin == service.FromNode) {
+		return fault{rule: t.prevented.Ref()}
+	}
+	return fault{}
+}
+
+// noteChanges works out again whether one endpoint can vouch for the others.
+func (c *checker) noteChanges(changes *changes) {
+	c.acceptsAll = true
+	for _, hook := range c.hooked.all {
+		id := hook.Table.ID
+		if c.ownership.Uses(id) && id.Name == dataplane.FilterTable && hook.Chain.Base.Hook == ruleset.Forward {
+			c.acceptsAll = c.acceptsAll && c.jumpsTo(hook.Table, hook.Chain, dataplane.ForwardChain) &&
+				acceptsMarksAndReplies(hook.Table.Chains.Get(dataplane.ForwardChain))
+		}
+	}
+	if !changes.others {
+		return
+	}
+	c.clearable = 0
+	for id, table := range c.tables {
+		if id.Name == dataplane.NATTable || id.Name == dataplane.ProxyTable { // the first question covers these
+			continue
+		}
+		for _, chain := range table.Chains.All() {
+			c.clearable |= clearedBy(chain)
+		}
+	}
+}
+
+// acceptsMarksAndReplies reports whether a chain, which may be nil, has both accepts with no further condition.
+func acceptsMarksAndReplies(c *ruleset.Chain) bool {
+	var marks, replies bool
+	for i := 0; c != nil && i < len(c.Rules); i++ {
+		if r := &c.Rules[i]; r.Action == ruleset.Accept && len(r.Terms) == 1 {
+			mark, isMark := r.Terms[0].(ruleset.MarkIs)
+			state, isState := r.Terms[0].(ruleset.StateIn)
+			marks, replies = marks || isMark && !mark.Not, replies || isState && state.Established && !state.Not
+		}
+	}
+	return marks && replies
+}
+
+func clearedBy(c *ruleset.Chain) (bits uint32) {
+	for i := range c.Rules {
+		for _, term := range c.Rules[i].Terms {
+			switch t := term.(type) {
+			case ruleset.SetMark:
+				bits |= ^t.Keep ^ t.Flip
+			case ruleset.Assign:
+				bits |= ^t.Keep | t.Take | t.Flip
+			case *ruleset.AssignFromMap:
+				bits = ^uint32(0)
+			}
+		}
+	}
+	return bits
+}
+
+// Admission traces a load balancer's probe of a healthCheckNodePort. Nothing of it is kept.
+func (t *Tracer) Admission(port uint16) (a service.Admission) {
+	if len(t.site.NodePortAddrs) == 0 {
+		return a
+	}
+	c := &t.checker
+	c.forget()
+	c.to = service.Frontend{Addr: t.site.NodePortAddrs[0], Port: port, Protocol: inet.TCP}
+	c.origin, c.clients = service.FromOutside, t.origins.clients[service.FromOutside]
+	q := netfilter.Question{
+		Protocol: inet.TCP, To: netip.AddrPortFrom(c.to.Addr, port), Clients: c.clients,
+		Arrival: t.arrival(c.origin, c.to.Addr), RequestOnly: true, Assume: c.assume,
+	}
+	q.From, _ = t.exampleOn(c.origin, q.Arrival)
+	q.Until = func(r *netfilter.Result, f *netfilter.Fate) bool {
+		at := lastStep(r, f)
+		stop := &r.Steps[at]
+		if f.Translated || f.Role != netfilter.Request || f.Cause != netfilter.Dropped && f.Cause != netfilter.Rejected {
+			a = service.Admission{}
+			return true
+		}
+		byProxy := stepOwner(stop).isProxy() || stop.Hook == ruleset.Input && c.wouldAccept(r, at, t.backend.HealthCheckChain())
+		if a.Rule.IsZero() || !byProxy && !a.Closed {
+			a = service.Admission{Closed: !byProxy, Rule: stop.Ref()}
+		}
+		return false
+	}
+	if c.evaluator.Evaluate(q); !a.Rule.IsZero() && !a.Closed {
+		a.Reason = service.HealthCheckPort
+	}
+	return a
+}

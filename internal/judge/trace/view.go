@@ -1,0 +1,238 @@
+package trace
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+
+	"go4.org/netipx"
+
+	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/netfilter"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
+)
+
+// view is the [netfilter.Source] for the verdict. It skips the rules that can't
+// match, and notes everything that an evaluation has looked at.
+type view struct {
+	*Tracer
+	purpose   purpose
+	evaluator netfilter.Evaluator
+
+	// These describe the question in hand. clients is nil for the node's own.
+	to      service.Frontend
+	origin  service.Origin
+	clients *netipx.IPSet
+	// alone leaves out other programs' NAT, and toNode is as in [Connection].
+	alone, toNode bool
+
+	reads
+	// set stands for the set that was given out last. While notesSources is set, its ranges of clients are noted.
+	set          dep
+	notesSources bool
+	sourceRanges []netipx.IPRange
+
+	// These only save allocations and hashing.
+	empty     ruleset.Chain
+	ipset     [1]*ruleset.Set
+	key       []byte
+	shapeKeys shapeKeys
+}
+
+// Open is part of [netfilter.Source].
+func (v *view) Open(f, caller *netfilter.Frame, name string, p *netfilter.Packet) bool {
+	id, from := f.Table.ID, otherProgram
+	if caller != nil {
+		from = owner(caller.Label)
+	}
+	c := v.callee(f.Table, name, from)
+	f.Chain, f.Label = c.chain, uint8(c.owner)
+	onlyProxy := v.purpose == forProxy && (!f.Base.NAT || v.alone)
+	switch {
+	case c.owner == otherBackend && v.purpose == forProxy, c.owner == otherProgram && onlyProxy && caller != nil:
+		f.Chain = &v.empty
+		return true
+	case c.chain == nil:
+		v.depend(orderDep(id, name))
+		f.Chain = &v.empty
+		return v.purpose == forProxy || c.owner != otherProgram
+	case c.owner == oneService:
+		v.depend(orderDep(id, name))
+	case c.owner != otherProgram:
+		v.pick(f, v.indexFor(id, c), p)
+	default:
+		x := v.indexOf(id, c.chain, v.purpose)
+		v.pick(f, x, p)
+		if onlyProxy && f.Base.NAT {
+			f.Only = append([]int32{}, x.toProxy...)
+		}
+		f.IgnorePolicy = v.purpose == forProxy && (onlyProxy || !f.Base.Redirects())
+	}
+	if v.purpose == forProxy {
+		v.noteRules(f, p)
+	}
+	return true
+}
+
+func (v *view) indexFor(id ruleset.TableID, c callee) *index {
+	if c.index != nil {
+		return c.index
+	}
+	return v.indexOf(id, c.chain, forProxy)
+}
+
+// pick leaves in f.Only the rules of an indexed chain that a packet must be tested against.
+func (v *view) pick(f *netfilter.Frame, x *index, p *netfilter.Packet) {
+	v.depend(x.whole)
+	narrows := owner(f.Label) == otherProgram
+	if p.Dst.Any || p.Dst.Ports.From != p.Dst.Ports.To || !p.Dst.Addr.IsValid() { // there is no key to look up
+		v.depend(x.order)
+		switch {
+		case v.purpose == forProxy && narrows:
+			f.Only = append([]int32{}, x.toProxy...)
+		case narrows && len(x.chain.Rules) > fewRules && p.Role == netfilter.Reply && p.Tunnel == nil:
+			f.Only = x.narrow(nil, passageOf(p, v.clients))
+		}
+		return
+	}
+	wild := x.wild
+	if narrows && len(wild) > fewRules && (p.Role != netfilter.Reply || p.Tunnel != nil) {
+		wild = x.narrow(wild, passageOf(p, v.clients))
+	}
+	if v.isToFrontend(p) {
+		v.ask(question{index: x})
+	}
+	keyed := v.keyedFor(x, p.Dst.AddrPort(), p.Protocol)
+	if len(keyed) == 0 && len(wild) > 0 {
+		f.Only = wild
+		return
+	}
+	f.Room = slices.Grow(f.Room[:0], 1)
+	for _, k := range keyed {
+		before, _ := slices.BinarySearch(wild, k.at)
+		f.Room, wild = append(append(f.Room, wild[:before]...), k.at), wild[before:]
+	}
+	f.Room = append(f.Room, wild...)
+	f.Only = f.Room
+}
+
+func (v *view) keyedFor(x *index, to netip.AddrPort, protocol inet.Protocol) (keyed []keyedRule) {
+	last := &v.shapeKeys
+	if last.to != to || last.protocol != protocol {
+		last.to, last.protocol = to, protocol
+		for i := range last.keys {
+			last.keys[i] = x.shapes[i].key(to.Addr(), protocol, to.Port())
+		}
+	}
+	for i, s := range x.shapes {
+		var key dep
+		if i < len(last.keys) {
+			key = last.keys[i]
+		} else {
+			key = s.key(to.Addr(), protocol, to.Port())
+		}
+		if v.depend(key); x.counts[i] == 0 {
+			continue
+		}
+		switch found := x.find(key); {
+		case len(keyed) == 0:
+			keyed = found
+		case len(found) > 0:
+			// The order between keys is in no key's digest.
+			v.depend(x.order)
+			keyed = slices.Concat(keyed, found)
+			slices.SortFunc(keyed, func(a, b keyedRule) int { return cmp.Compare(a.at, b.at) })
+			keyed = slices.CompactFunc(keyed, func(a, b keyedRule) bool { return a.at == b.at })
+		}
+	}
+	return keyed
+}
+
+// Set is part of [netfilter.Source].
+func (v *view) Set(table *ruleset.Table, name string) *ruleset.Set {
+	set := table.Sets.Get(name)
+	v.set = setDep(table.ID, name)
+	own := v.ownership.Uses(table.ID)
+	if set == nil || set.Interval || set.Unread || !own {
+		v.depend(v.set)
+	}
+	switch {
+	case set == nil && own:
+		return &ruleset.Set{}
+	case set == nil || set.Unread:
+		return nil
+	}
+	return set
+}
+
+// IPSet is part of [netfilter.Source]. Only kube-proxy's own are known, in IPVS mode.
+func (v *view) IPSet(name string) []*ruleset.Set {
+	if v.ipset[0] = v.ipvsSet(name); v.ipset[0] == nil {
+		return nil
+	}
+	return v.ipset[:]
+}
+
+// ipvsSet returns a set of the table that stands for IPVS, or nil.
+func (v *view) ipvsSet(name string) (set *ruleset.Set) {
+	if v.ipvs != nil {
+		set = v.ipvs.Sets.Get(name)
+	}
+	if v.set = setDep(v.ipvsID, name); set == nil || set.Interval {
+		v.depend(v.set)
+	}
+	return set
+}
+
+// Find is part of [netfilter.Source].
+func (v *view) Find(set *ruleset.Set, fields []ruleset.Field, key []byte) *ruleset.Element {
+	if v.purpose == forProxy {
+		v.noteLookup(set, fields, key)
+	}
+	return set.Find(fields, key)
+}
+
+// Local is part of [netfilter.Source]. To kube-proxy's rules, a Service's address that some
+// other program has bound to an interface is not the node's, so that no NodePort is expected on it.
+func (v *view) Local(a netip.Addr) netfilter.Answer {
+	switch isFrontend := a == v.to.Addr; {
+	case a.IsLoopback() || slices.Contains(v.site.Local, a), isFrontend && (v.toNode || v.isBound(a)):
+		return netfilter.Yes
+	case isFrontend && v.purpose == forProxy:
+		return netfilter.No
+	}
+	return netfilter.Maybe
+}
+
+func (v *view) inIPVSSet(name string, key ruleset.Key, fields ...ruleset.Field) bool {
+	set := v.ipvsSet(name)
+	v.key = key.Append(v.key[:0], fields)
+	v.depend(elementDep(v.key))
+	return set != nil && set.Find(fields, v.key) != nil
+}
+
+func (v *view) hasVirtualServer(to netip.AddrPort) bool {
+	key := ruleset.Key{Dst: to.Addr(), Protocol: v.to.Protocol, Port: to.Port()}
+	return v.inIPVSSet(dataplane.IPVSServers, key, ruleset.FieldDst, ruleset.FieldProtocol, ruleset.FieldPort)
+}
+
+// isBound reports whether an address is the node's in IPVS mode, which binds each Service's.
+func (v *view) isBound(a netip.Addr) bool {
+	return v.site.Mode == service.ModeIPVS && v.inIPVSSet(dataplane.IPVSAddresses, ruleset.Key{Dst: a}, ruleset.FieldDst)
+}
+
+// nodeSource returns the address from which kube-proxy's rules expect the node to send to a frontend.
+func (v *view) nodeSource(to netip.Addr) netip.Addr {
+	if to.IsLoopback() || v.isBound(to) { // a local address is its own source
+		return to
+	}
+	return v.site.NodeAddr
+}
+
+// ref returns a step's rule, and has the trace repeated if that moves.
+func (v *view) ref(s *netfilter.Step) *ruleset.RuleRef {
+	v.depend(placeDep(s.Table.ID, s.Chain.Name))
+	return new(s.Ref())
+}

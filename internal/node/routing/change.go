@@ -1,0 +1,69 @@
+package routing
+
+import (
+	"cmp"
+	"iter"
+	"reflect"
+	"slices"
+)
+
+// SameRules reports whether two states choose among their tables alike.
+func (s *State) SameRules(other *State) bool {
+	return s.TooManyRoutes == other.TooManyRoutes && reflect.DeepEqual(s.Rules, other.Rules)
+}
+
+// ChangedRoutes yields each route that only one of two states has, and each
+// whose link or neighbour differs. A bridge counts as changed with its ports' programs.
+func (s *State) ChangedRoutes(old *State) iter.Seq[*Route] {
+	return func(yield func(*Route) bool) {
+		links, neighbours := map[LinkIndex]bool{}, map[Hop]bool{}
+		byIndex := func(a, b *Link) int { return cmp.Compare(a.Index, b.Index) }
+		sameLink := func(a, b *Link) bool { return *a == *b || reflect.DeepEqual(a, b) }
+		for l := range differing(old.Links, s.Links, byIndex, sameLink) {
+			links[l.Index] = true
+			links[l.Master] = links[l.Master] || l.Programs
+		}
+		byAddress := func(a, b *Neighbour) int { return a.compare(*b) }
+		for n := range differing(old.Neighbours, s.Neighbours, byAddress, func(a, b *Neighbour) bool { return *a == *b }) {
+			neighbours[Hop{n.Link, n.Addr}] = true
+		}
+		for r := range differing(old.Routes, s.Routes, func(a, b *Route) int { return a.compare(b.Table, b.To) }, sameRoute) {
+			if !yield(r) {
+				return
+			}
+		}
+		for i := range s.Routes {
+			r := &s.Routes[i]
+			changed := func(h Hop) bool { return links[h.Link] || neighbours[Hop{h.Link, cmp.Or(h.Gateway, r.To.Addr())}] }
+			if slices.ContainsFunc(r.Hops, changed) && !yield(r) {
+				return
+			}
+		}
+	}
+}
+
+func sameRoute(a, b *Route) bool {
+	return a.From == b.From && a.Metric == b.Metric && a.Kind == b.Kind && a.Scope == b.Scope &&
+		a.Source == b.Source && slices.Equal(a.Hops, b.Hops)
+}
+
+// differing yields the items that are not the same in two lists which are in one order.
+func differing[T any](a, b []T, order func(x, y *T) int, same func(x, y *T) bool) iter.Seq[*T] {
+	return func(yield func(*T) bool) {
+		for len(a) > 0 || len(b) > 0 {
+			var item *T
+			switch {
+			case len(b) == 0 || len(a) > 0 && order(&a[0], &b[0]) < 0:
+				item, a = &a[0], a[1:]
+			case len(a) == 0 || order(&a[0], &b[0]) > 0 || !same(&a[0], &b[0]):
+				item, b = &b[0], b[1:]
+			default:
+				a, b = a[1:], b[1:]
+				continue
+			}
+			if !yield(item) {
+				return
+			}
+		}
+	}
+}
