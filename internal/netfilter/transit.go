@@ -264,11 +264,28 @@ func (w *walk) leave(f *flow) {
 	case w.stops(f, is(f.Src.Addr == f.Dst.Addr && !f.Src.Any && !f.Dst.Any), OwnSource, nil, ""):
 	case out == nil || w.question.RulesOnly:
 		w.arrived(f, false)
+	case w.strays(f):
+		w.giveUp(f, "a route that leads away from the pod that the packet is for")
 	case out.Tunnel != nil:
 		w.wrap(f, out)
 	case f.Role != Request || f.OutPort && f.Dst.Addr == f.addressed.Addr || w.findsNeighbour(f, out, f.nextHop(), true):
 		w.arrived(f, false)
 	}
+}
+
+// strays reports whether a routing rule sends a packet for one of the node's own pods elsewhere.
+// What lies beyond the node can't be taken to work then, since it would have to send the packet back.
+func (w *walk) strays(f *flow) bool {
+	if f.way.Route == nil || f.way.Route.Table == routing.MainTable {
+		return false
+	}
+	route := w.state.Find(routing.MainTable, netip.Addr{}, f.Dst.Addr, 0)
+	if route == nil || len(route.Hops) != 1 || route.Hops[0].Gateway.IsValid() || route.Hops[0].Link == f.way.Hop.Link {
+		return false
+	}
+	link := w.state.Link(route.Hops[0].Link)
+	isVeth := func(port Interface) Answer { return is(port.Link.Kind == "veth") }
+	return link != nil && (link.PerPod || w.ofEveryPort(link, isVeth) == Yes)
 }
 
 // stopsLocalNet reports whether a packet is stopped for having an address of 127.0.0.0/8 on another interface.

@@ -31,7 +31,6 @@ func vocabulary() words {
 		"dir":    "<original|reply>",
 		"not":    "<||!>",
 		"ne":     "<||!=>",
-		"off":    "type bridge_slave hairpin off",
 		"throws": "ip route add table $table throw $cluster ; ip route add table $table throw $peernet",
 		"fate":   "<accept|accept|drop|return|continue>",
 	}

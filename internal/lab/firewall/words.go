@@ -23,6 +23,7 @@ func (l Layout) words() words {
 		"services": strings.Split(lab.ServiceCIDRs, ",")[f], "uplink": lab.BackendsIP(f).Prev().String(),
 		"spare": lab.FarIP(f).Next().String(), "podlink": l.Place("pod").Link, "clientlink": l.Place("client").Link,
 		"wide": l.pick("<10.0.0.0/8|192.0.0.0/4|128.0.0.0/1>", "<fd00::/8|2001:db8::/32|2000::/3>"),
+		"off":  "type bridge_slave hairpin off",
 		"odd":  l.pick("0.0.0.1", "::1"),
 	}
 	for _, p := range l.Places() {
@@ -36,10 +37,17 @@ func (l Layout) words() words {
 
 // Fill returns the commands of a template that has no choices. It can name each [Place], as in $pod, and
 // $iptables, which is the program of a variant. An IPv6 address with a port goes between $[ and $].
+// A command for one family starts with 4 or 6.
 func (l Layout) Fill(template, variant string) Setup {
 	w := l.words()
 	w["iptables"] = l.IPTables(variant)
-	return Parse(w.fill(template, nil))
+	var s Setup
+	for _, command := range Parse(w.fill(template, nil)) {
+		if !strings.HasPrefix(command, l.pick("6 ", "4 ")) {
+			s = append(s, strings.TrimPrefix(command, l.pick("4 ", "6 ")))
+		}
+	}
+	return s
 }
 
 func (w words) fill(template string, rng *rand.Rand) string {
