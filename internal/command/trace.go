@@ -8,7 +8,10 @@ import (
 	"proxyhealth_exporter/config"
 	"proxyhealth_exporter/internal/judge/follow"
 	"proxyhealth_exporter/internal/judge/verdict"
+	"proxyhealth_exporter/internal/netfilter"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/node/snapshot"
+	"proxyhealth_exporter/internal/read/kernel/ipset"
 	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/show/explain"
 	"proxyhealth_exporter/internal/show/report"
@@ -19,6 +22,7 @@ import (
 func Trace(ctx context.Context, c *config.Config, stdout io.Writer) (int, error) {
 	t := tracing{Config: c, stdout: stdout, judge: verdict.NewJudge(verdict.Settings{
 		StaleAfter: c.Trace.Settle, StaleAfterFixed: true, MinReadAge: c.StaleAfter, Ignored: c.IgnoreServices,
+		Unhurried: true, Done: ctx.Done(),
 	})}
 	if !c.Input.Saved() {
 		return t.node(ctx)
@@ -27,7 +31,7 @@ func Trace(ctx context.Context, c *config.Config, stdout io.Writer) (int, error)
 	if err != nil {
 		return afterError(ctx, err, stdout)
 	}
-	return t.write(ctx, t.follow(s), s.Saved.Text)
+	return t.write(ctx, t.follow(s, s.Saved.OnDemand, s.Saved.IPSet), s.Saved.Text)
 }
 
 type tracing struct {
@@ -50,7 +54,7 @@ func (t *tracing) node(ctx context.Context) (int, error) {
 		if err != nil {
 			return CantTell, err
 		}
-		traces := t.follow(s)
+		traces := t.followOnNode(ctx, node, s)
 		if deadline.IsZero() {
 			deadline = time.Now().Add(t.Trace.Settle)
 		}
@@ -65,14 +69,30 @@ func (t *tracing) node(ctx context.Context) (int, error) {
 	}
 }
 
+// followOnNode reads what the connections meet, and the readers don't keep, from the kernel.
+func (t *tracing) followOnNode(ctx context.Context, node *reader, s *snapshot.Snapshot) *follow.Traces {
+	others, done := node.OnDemand(ctx)
+	defer done()
+	ipsets := ipset.NewReader(ctx)
+	defer ipsets.Close()
+	return t.follow(s, others, ipsets.IPSet)
+}
+
 // follow judges a snapshot, and traces the target in it.
-func (t *tracing) follow(s *snapshot.Snapshot) *follow.Traces {
-	r := report.New(s, t.judge.Next(s, nil))
-	return follow.Target(follow.Node{Report: r, Judge: t.judge, API: s.API, Ignored: t.IgnoreServices},
-		t.Trace.To, t.Trace.From)
+func (t *tracing) follow(
+	s *snapshot.Snapshot, others ruleset.OnDemand, ipsets func(string) *ruleset.IPSet,
+) *follow.Traces {
+	node := follow.Node{
+		Report: report.New(s, t.judge.Next(s, nil)), Judge: t.judge, API: s.API, Ignored: t.IgnoreServices,
+		Others: &netfilter.Plain{OnDemand: others, ReadIPSet: ipsets},
+	}
+	return follow.Target(node, t.Trace.To, t.Trace.From)
 }
 
 func (t *tracing) write(ctx context.Context, traces *follow.Traces, text ruletext.Source) (int, error) {
+	if ctx.Err() != nil {
+		return CantTell, errInterrupted
+	}
 	if len(traces.Frontends) == 0 {
 		return CantTell, explain.NothingToTrace(traces)
 	}

@@ -39,6 +39,10 @@ type Input struct {
 	RulesFailed, ViewFailed bool
 	// Confirmed, if not nil, says that the view of one Service has been shown to be current.
 	Confirmed *Confirmation
+	// Unhurried lifts the limit on the work of looking for blocks, for a command that wants a whole answer at once.
+	Unhurried bool
+	// Done, if not nil, ends all tracing when it is closed. The summary is then of no use.
+	Done <-chan struct{}
 }
 
 // Confirmation says that the view held all that the API knew of a Service at a time.
@@ -189,6 +193,7 @@ func (c *Comparison) follow(p *pass, first bool) (restarted bool) {
 		c.frontends.touchAll()
 	}
 	c.kernel.noteGeneration()
+	c.kernel.checkBlocks(p)
 	return restarted
 }
 

@@ -2,6 +2,7 @@ package compare
 
 import (
 	"net/netip"
+	"slices"
 
 	"proxyhealth_exporter/internal/judge/service"
 )
@@ -15,6 +16,8 @@ type Totals struct {
 	HintsIgnored int
 	// WithCompetingDNAT counts those that another program's DNAT, at the priority of kube-proxy's, may take.
 	WithCompetingDNAT int
+	// WithLocalPods counts those with an endpoint that is a pod on this node.
+	WithLocalPods int
 }
 
 // totals is the sum of every frontend's counts, kept up as each one changes.
@@ -34,7 +37,7 @@ type counts struct {
 	portExpected, portProgrammed           bool
 	wanted, served, forwarded              bool
 	wrong, untraceable, ignoresHints       bool
-	competingDNAT                          bool
+	competingDNAT, localPods               bool
 }
 
 func countsOf(fr *frontend, diff service.Diff, p *pass) counts {
@@ -46,6 +49,8 @@ func countsOf(fr *frontend, diff service.Diff, p *pass) counts {
 		untraceable:   fr.actual.Untraceable != nil && !p.exempt(fr),
 		forwarded:     fr.actual.Any(forwards),
 	}
+	isPod := func(e netip.AddrPort) bool { return !slices.Contains(p.site.Local, e.Addr()) }
+	n.localPods = slices.ContainsFunc(fr.wants, func(w *service.Want) bool { return slices.ContainsFunc(w.Local, isPod) })
 	if fr.owner.Kind != service.ClusterIP {
 		return n
 	}
@@ -89,6 +94,7 @@ func (t *totals) add(addr netip.Addr, n counts, sign int) {
 	count(&t.PortsProgrammed, n.portProgrammed)
 	count(&t.HintsIgnored, n.ignoresHints)
 	count(&t.WithCompetingDNAT, n.competingDNAT)
+	count(&t.WithLocalPods, n.localPods)
 	count(&t.wanted, n.wanted)
 	count(&t.served, n.served)
 	count(&t.forwarded, n.forwarded)

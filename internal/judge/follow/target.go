@@ -2,12 +2,15 @@ package follow
 
 import (
 	"cmp"
+	"maps"
+	"net/netip"
 	"slices"
 
 	"proxyhealth_exporter/internal/judge/compare"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
 	"proxyhealth_exporter/internal/judge/verdict"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/show/report"
@@ -19,6 +22,8 @@ type Node struct {
 	Judge   *verdict.Judge
 	API     snapshot.API
 	Ignored []service.Name
+	// Others has the chains and sets of other programs that the snapshot's tables leave out. It may be nil.
+	Others *netfilter.Plain
 }
 
 // Traces is the answer to a question about a target.
@@ -42,10 +47,12 @@ func (t *Traces) Worst() (worst Result) {
 }
 
 // Worst returns the gravest result for one frontend. Many nodes close their doors to the outside on purpose, and a
-// ClusterIP is not meant to be reached from there, so a block of that counts only where no other client was traced.
+// ClusterIP or an endpoint is not meant to be reached from there. So what stops that, or might, counts only where no
+// other client was traced.
 func Worst(traces []*Trace) (worst Result) {
 	for _, t := range traces {
-		if t.Result != Blocked || t.Origin != service.FromOutside || t.Kind != service.ClusterIP || len(traces) == 1 {
+		closed := t.Result == Blocked || t.Doubt == Undecided
+		if !closed || t.Origin != service.FromOutside || t.Kind != service.ClusterIP || len(traces) == 1 {
 			worst = max(worst, t.Result)
 		}
 	}
@@ -97,7 +104,8 @@ func matching(c *compare.Comparison, target service.Target) []compare.Route {
 }
 
 // unlisted returns the subjects for an address that the comparison doesn't have. That checks a NodePort on one of the
-// node's addresses, although the rules may serve it on all of them. Anything else is no Service's.
+// node's addresses, although the rules may serve it on all of them. Anything else is an
+// endpoint, or no Service's.
 func (n Node) unlisted(f inet.Family, target service.Target) (subjects []*Subject) {
 	c := n.Judge.Comparison(f)
 	tracer, site := c.Tracer()
@@ -108,7 +116,7 @@ func (n Node) unlisted(f inet.Family, target service.Target) (subjects []*Subjec
 		for _, route := range matching(c, listed) {
 			s := n.subject(f, route)
 			s.Frontend.Addr, s.toNode = target.Addr, true
-			got := tracer.Follow(trace.Connection{To: s.Frontend, From: service.FromNode, ToNode: true}).Outcome
+			got := tracer.Rules(trace.Connection{To: s.Frontend, ToNode: true}).Node
 			onLocalhost := site.Mode == service.ModeNFTables && target.Addr.IsLoopback() && route.Kind == service.NodePort
 			if onLocalhost {
 				s.judgeOnLocalhost(got)
@@ -118,6 +126,9 @@ func (n Node) unlisted(f inet.Family, target service.Target) (subjects []*Subjec
 			}
 		}
 	}
+	if len(subjects) == 0 {
+		subjects = n.endpoints(f, target)
+	}
 	if len(subjects) > 0 {
 		return subjects
 	}
@@ -125,6 +136,42 @@ func (n Node) unlisted(f inet.Family, target service.Target) (subjects []*Subjec
 	s := n.subject(f, compare.Route{Frontend: fe})
 	s.toNode = toNode
 	return []*Subject{s}
+}
+
+// endpoints returns a subject for each protocol with which a target is an endpoint, by the API or else by the rules.
+func (n Node) endpoints(f inet.Family, target service.Target) (subjects []*Subject) {
+	owners := map[inet.Protocol]service.Owner{}
+	note := func(protocol inet.Protocol, owner service.Owner) {
+		old, seen := owners[protocol]
+		if (target.Protocol == 0 || target.Protocol == protocol) && (!seen || owner.Service.Compare(old.Service) < 0) {
+			owners[protocol] = service.Owner{Service: owner.Service, PortName: owner.PortName}
+		}
+	}
+	for _, objects := range n.API.AllObjects() {
+		for _, slice := range objects.Slices[f] {
+			listed := slices.ContainsFunc(slice.Endpoints, func(e service.Endpoint) bool { return e.Addr == target.Addr })
+			for _, port := range slice.Ports {
+				if listed && port.Port == target.Port {
+					note(port.Protocol, service.Owner{Service: objects.Name, PortName: port.Name})
+				}
+			}
+		}
+	}
+	tracer, _ := n.Judge.Comparison(f).Tracer()
+	for fe, row := range tracer.Rows() {
+		if !n.API.Given && slices.Contains(row.Actual.Node.Endpoints, netip.AddrPortFrom(target.Addr, target.Port)) {
+			note(fe.Protocol, row.Owner)
+		}
+	}
+	for _, protocol := range slices.Sorted(maps.Keys(owners)) {
+		fe := service.Frontend{Addr: target.Addr, Port: target.Port, Protocol: protocol}
+		s := n.subject(f, compare.Route{Frontend: fe, Owner: owners[protocol]})
+		if s.Known, s.Direct = true, true; s.doubt == NoService {
+			s.doubt = NoDoubt
+		}
+		subjects = append(subjects, s)
+	}
+	return subjects
 }
 
 // judgeOnLocalhost makes the subject a NodePort on localhost in nftables mode, whose rules never forward one. From
@@ -141,7 +188,7 @@ func (s *Subject) judgeOnLocalhost(got *service.Outcome) {
 func (n Node) subject(f inet.Family, route compare.Route) *Subject {
 	c, family := n.Judge.Comparison(f), &n.Report.Families[f]
 	s := &Subject{Frontend: route.Frontend, Owner: route.Owner, Known: route.Actual != nil, Backend: family.Backend}
-	s.stack = n.Report.Host.Of(f)
+	s.stack, s.others = n.Report.Host.Of(f), n.Others
 	s.tracer, s.site = c.Tracer()
 	s.question = c.Question(route.Frontend)
 	objects := n.API.ObjectsOf(route.Service)

@@ -34,8 +34,8 @@ func (c *checker) expect(fe service.Frontend, row *Row) {
 }
 
 // Check catches up with the search for blocks, for about as much work as it is given. It calls changed for
-// each frontend whose row differs, and returns the work that it did, and whether anything is left to do.
-func (t *Tracer) Check(work int, changed func(service.Frontend)) (did int, behind bool) {
+// each frontend whose row differs, and returns the work that it did.
+func (t *Tracer) Check(work int, changed func(service.Frontend)) (did int) {
 	c := &t.checker
 	for c.work = 0; len(c.waiting) > 0 && c.work < work; c.waiting = c.waiting[1:] {
 		fe := c.waiting[0]
@@ -46,7 +46,7 @@ func (t *Tracer) Check(work int, changed func(service.Frontend)) (did int, behin
 	if len(c.waiting) == 0 {
 		c.waiting = nil
 	}
-	return c.work, c.waiting != nil
+	return c.work
 }
 
 // check reports whether a frontend's findings have changed.

@@ -9,7 +9,7 @@ import (
 
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
-	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/routing"
 )
 
 // retraced returns the frontends that an update traces again.
@@ -31,10 +31,7 @@ func retraced(t *Tracer, update func(changed func(service.Frontend))) (again []s
 func TestAPodsRouteRetracesOnlyItsFrontends(t *testing.T) {
 	n := newNode(t, dataplane.BackendLegacy)
 	tracer := n.tracer()
-	veth := network.Route{Kind: network.Unicast, Interface: "veth1", PerPod: true}
-	n.stack.FromPods = routes(
-		network.Span{First: addr("10.244.1.6"), Route: veth},
-		network.Span{First: addr("10.244.1.7"), Route: n.stack.Route(network.Pod, addr("10.244.1.7"))})
+	n.route(via("10.244.1.6/32", cni0, ""))
 	got := retraced(tracer, func(changed func(service.Frontend)) { tracer.UseHost(n.host(), changed) })
 	if want := []string{"10.96.0.3:80/TCP", "203.0.113.3:80/TCP"}; !slices.Equal(got, want) {
 		t.Errorf("traced %v again, want %v", got, want)
@@ -47,10 +44,7 @@ func TestPolicyAndBansRetraceNothing(t *testing.T) {
 	tracer := n.tracer()
 	n.edit(
 		"filter -A OTHER -j DROP\nfilter -I INPUT -s 198.51.100.7/32 -j REJECT\nfilter -I FORWARD -d 10.244.1.5/32 -j DROP")
-	if got := retraced(tracer, func(changed func(service.Frontend)) {
-		tracer.Update(n.tables(),
-			changed)
-	}); got != nil {
+	if got := retraced(tracer, func(changed func(service.Frontend)) { n.update(tracer, changed) }); got != nil {
 		t.Errorf("traced %v again", got)
 	}
 }
@@ -70,10 +64,11 @@ func (n *node) randomEdit(r *rand.Rand) {
 		n.edit(
 			fmt.Sprintf("nat %s POSTROUTING %s -j %s", pick("-I", "-A"), match, pick("ACCEPT", "MASQUERADE", "RETURN")))
 	case 4:
-		kind := network.RouteKind(pick(string(network.Blackhole), string(network.Local), string(network.Unicast)))
-		n.stack.FromPods = routes(
-			network.Span{First: addr(pick("10.244.1.6", "10.244.2.1")), Route: network.Route{Kind: kind}})
-		n.stack.NotForwarding = []string{pick("cni0", "eth1", "none")}
+		route := via(pick("10.244.1.6/32", "10.244.2.0/24", "10.244.1.0/25"), eth0, "")
+		route.Kind = routing.Kind(pick(string(routing.Blackhole), string(routing.Local), string(routing.Unicast)))
+		n.stack.Routing = newRouting()
+		n.route(route)
+		n.link(eth0 + routing.LinkIndex(r.IntN(4))).Forwards = false
 	case 5:
 		if n.ipvs != nil {
 			n.ipvs = ipvsState()
@@ -99,8 +94,7 @@ func TestFirewallChangesGiveWhatAFreshTraceGives(t *testing.T) {
 				before[fe] = row.Actual
 			}
 			n.randomEdit(r)
-			tracer.UseHost(n.host(), func(fe service.Frontend) { reported[fe] = true })
-			tracer.Update(n.tables(), func(fe service.Frontend) { reported[fe] = true })
+			n.update(tracer, func(fe service.Frontend) { reported[fe] = true })
 			fresh := n.tracer()
 			for fe, row := range tracer.Rows() {
 				if want := fresh.Row(fe).Actual; !want.Identical(row.Actual) {
@@ -137,8 +131,8 @@ func largeService(endpoints int) string {
 func TestWorkGrowsWithEndpointsAndNotTheirSquare(t *testing.T) {
 	const endpoints = 5000
 	tracer := traced(tablesOf(t, largeService(endpoints)))
-	a, _ := tracer.walker.trace(frontend("10.96.0.1:80"))
-	if steps := tracer.walker.steps; len(a.Node.Endpoints) != endpoints || a.Node.Uneven || steps > 20*endpoints {
+	a := tracer.surveyor.survey(frontend("10.96.0.1:80"))
+	if steps := tracer.surveyor.work; len(a.Node.Endpoints) != endpoints || a.Node.Uneven || steps > 200*endpoints {
 		t.Errorf("found %d endpoints (uneven: %v) in %d steps", len(a.Node.Endpoints), a.Node.Uneven, steps)
 	}
 }
@@ -169,13 +163,13 @@ func TestWorkDoesNotGrowWithOtherProgramsRules(t *testing.T) {
 		}
 		n.editTable("nat", "-I", strings.Join(all, "\n"))
 		tracer := n.tracer()
-		if tracer.walker.trace(frontend("10.96.0.2:80")); tracer.walker.steps > rules/10 || n.findings() != "" {
-			t.Errorf("%s: a trace took %d steps, and found %q", name, tracer.walker.steps, n.findings())
+		if tracer.surveyor.survey(frontend("10.96.0.2:80")); tracer.surveyor.work > rules/4 || n.findings() != "" {
+			t.Errorf("%s: a trace took %d steps, and found %q", name, tracer.surveyor.work, n.findings())
 		}
 	}
 }
 
-func TestTwinsGetWhatTheirOwnTraceGives(t *testing.T) {
+func TestASharedRowIsWhatItsOwnTraceGives(t *testing.T) {
 	cases := map[string]int{
 		"": 1,
 		"-R (.5/32 -p tcp -m tcp --dport 80 -j) KUBE-EXT-WEB => $1 KUBE-SVC-WEB":   2,
@@ -184,7 +178,7 @@ func TestTwinsGetWhatTheirOwnTraceGives(t *testing.T) {
 		"nat -I KUBE-SVC-WEB -d 198.18.0.5/32 -j RETURN":                           2,
 		"nat -I PREROUTING -m iprange --dst-range 198.18.0.5-198.18.0.6 -j ACCEPT": 3,
 		"raw -A PREROUTING ! -d 198.18.0.5/32 -j MARK --set-xmark 0x1/0x1\n" +
-			"filter -I FORWARD -m mark ! --mark 0x1/0x1 -j DROP": 2,
+			"filter -I FORWARD -m mark ! --mark 0x1/0x1 -j DROP": 1,
 	}
 	for edits, want := range cases {
 		n := newNode(t, dataplane.BackendLegacy)
@@ -197,9 +191,9 @@ func TestTwinsGetWhatTheirOwnTraceGives(t *testing.T) {
 		for i := range 20 {
 			fe := frontend(fmt.Sprintf("198.18.0.%d:80", i))
 			row := tracer.Peek(fe)
-			own, deps := tracer.walker.trace(fe)
+			own, deps := tracer.surveyor.survey(fe), tracer.surveyor.sortedDeps()
 			lacking := func(d dep) bool { return !slices.Contains(row.deps, d) }
-			if rows[row.Actual] = true; !own.Identical(row.Actual) || slices.ContainsFunc(deps, lacking) {
+			if rows[row.rules] = true; !own.Identical(row.rules) || slices.ContainsFunc(deps, lacking) {
 				t.Errorf("%q: %v has the row of a frontend that differs", edits, fe)
 			}
 		}

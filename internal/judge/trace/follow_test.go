@@ -29,7 +29,7 @@ func TestFollow(t *testing.T) {
 			edits: "-D (FORWARD|POSTROUTING)\nfilter -A FORWARD -d 10.244.2.5/32 -j DROP\nfilter -A FORWARD -m limit -j DROP",
 			want: []string{
 				"0.50 to 10.244.1.5:8080: PREROUTING 1, KUBE-SERVICES 2, KUBE-SVC-WEB 2, KUBE-SEP-HERE 2, FORWARD 2?, FORWARD 1?, FORWARD 2?",
-				"0.50 to 10.244.2.5:8080 policy: PREROUTING 1, KUBE-SERVICES 2, KUBE-SVC-WEB 3, KUBE-SEP-THERE 2, FORWARD 1",
+				"0.50 to 10.244.2.5:8080 blocked: PREROUTING 1, KUBE-SERVICES 2, KUBE-SVC-WEB 3, KUBE-SEP-THERE 2, FORWARD 1",
 			},
 		},
 	}
@@ -46,7 +46,7 @@ func TestFollow(t *testing.T) {
 				steps = append(
 					steps, fmt.Sprint(s.Rule.Chain, " ", s.Rule.Position, map[bool]string{true: "?"}[s.Skipped]))
 			}
-			traits := map[bool]string{true: " masqueraded"}[end.Masquerade] + map[bool]string{true: " policy"}[end.Policy]
+			traits := map[bool]string{true: " masqueraded"}[end.Masquerade] + map[bool]string{true: " blocked"}[end.Block != nil]
 			got = append(
 				got, fmt.Sprintf("%.2f to %v%s: %s", end.Share, end.Endpoint, traits, strings.Join(steps, ", ")))
 		}

@@ -2,6 +2,7 @@ package trace
 
 import (
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"net/netip"
 	"os"
@@ -34,8 +35,9 @@ func tablesOf(t testing.TB, text string) []*ruleset.Table {
 }
 
 func traced(tables []*ruleset.Table) *Tracer {
-	t := New(dataplane.BackendOf(tables[0].ID), testSite())
+	t := New(dataplane.BackendOf(tables[0].ID), testSite(), nil)
 	t.Update(tables, func(service.Frontend) {})
+	t.Check(math.MaxInt, func(service.Frontend) {})
 	return t
 }
 
@@ -100,7 +102,7 @@ func TestWhatTakesTraffic(t *testing.T) {
 			name: "an unknown test", inside: "-A KUBE-SVC-A -m time --weekdays Mon -j RETURN", outside: normal,
 			obstacle: "match time in rule 1 of chain KUBE-SVC-A",
 		},
-		{name: "an unknown target", inside: "-A KUBE-SVC-A -j NFQUEUE", outside: normal, obstacle: "target NFQUEUE"},
+		{name: "an unknown target", inside: "-A KUBE-SVC-A -j NFQUEUE", outside: normal, obstacle: "a queue"},
 		{name: "a loop", inside: "-A KUBE-SVC-A -j KUBE-SERVICES", outside: "[]", obstacle: "a loop of jumps"},
 	}
 	for _, c := range cases {
@@ -207,6 +209,7 @@ func TestUpdatesGiveWhatAFreshTraceGives(t *testing.T) {
 			tables := []*ruleset.Table{nat.read(t), filter.read(t)}
 			reported := map[service.Frontend]bool{}
 			tracer.Update(tables, func(fe service.Frontend) { reported[fe] = true })
+			tracer.Check(math.MaxInt, func(fe service.Frontend) { reported[fe] = true })
 
 			fresh := traced(tables)
 			for fe, row := range tracer.Rows() {

@@ -24,6 +24,9 @@ type Settings struct {
 	MinReadAge time.Duration
 	// Ignored lists the Services that are not judged.
 	Ignored []service.Name
+	// Unhurried and Done are as in [compare.Input].
+	Unhurried bool
+	Done      <-chan struct{}
 }
 
 // Judge turns a node's snapshots into verdicts. Its results depend on nothing but
@@ -99,7 +102,7 @@ func (j *Judge) Next(s *snapshot.Snapshot, answers []Answer) Result {
 			f.answer = &answers[i]
 		}
 		fj := &j.families[family]
-		judge := func() { r.Families[family], requests[family] = fj.next(f) }
+		judge := func() { r.Families[family], requests[family] = fj.next(f, j.settings) }
 		if isReady(f) && (!fj.compared || !fj.listed && f.view() == compare.Listed) {
 			r.First = true
 			wg.Go(judge) // the families share nothing, and the first verdict is being waited for
@@ -123,7 +126,7 @@ func isReady(f facts) bool {
 	return f.Saved != nil || f.KubeProxy.Status.Tried && f.HostStatus.Tried && !slices.ContainsFunc(f.Rules[f.family], unread)
 }
 
-func (fj *familyJudge) next(f facts) (Family, *Request) {
+func (fj *familyJudge) next(f facts, settings Settings) (Family, *Request) {
 	fj.comparison.CatchUp(f.API.Cluster)
 	if !isReady(f) {
 		result := Unjudged()
@@ -137,6 +140,7 @@ func (fj *familyJudge) next(f facts) (Family, *Request) {
 
 	in := compare.Input{
 		Snapshot: f.Snapshot, StaleAfter: f.staleAfter, RulesFailed: fj.memory.rulesFailed, ViewFailed: fj.memory.viewFailed,
+		Unhurried: settings.Unhurried, Done: settings.Done,
 	}
 	if q := fj.memory.confirmation.asked; q != nil && f.answer != nil && f.answer.Err == nil {
 		in.Confirmed = &compare.Confirmation{Service: q.service, At: q.at}

@@ -156,3 +156,22 @@ func (s *Stack) ForwardingOff() string {
 	}
 	return ""
 }
+
+// WithoutHairpin names the pods' ports of their bridge that it won't send a packet back out of. With bridge
+// netfilter, that is how a pod's connection to itself goes. Without it the packet is routed, and needs no hairpin.
+func (s *Stack) WithoutHairpin() (ports []string) {
+	pods, state := s.known().Pods, s.Routes()
+	if pods == nil || !pods.Bridge || state == nil || state.SettingsUnknown {
+		return nil
+	}
+	bridge := state.LinkNamed(pods.Interface)
+	if bridge == nil || !bridge.CallsNetfilter || bridge.Hairpin {
+		return nil
+	}
+	for i := range state.Links {
+		if port := &state.Links[i]; port.Master == bridge.Index && port.Kind == "veth" && !port.Down && !port.Hairpin {
+			ports = append(ports, port.Name)
+		}
+	}
+	return ports
+}

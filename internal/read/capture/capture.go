@@ -88,8 +88,8 @@ func loadDumps(ctx context.Context, files Files) (*Evidence, error) {
 		return nil, err
 	}
 	saved, text := rules.saved, rules.text
-	saved.IPSet = ipsetLookup(nil)
 	saved.Text, saved.OnDemand = &text, text.onDemand()
+	saved.IPSet = ipsetLookup(nil)
 	s := &Evidence{
 		Snapshot: &snapshot.Snapshot{At: time.Now(), Saved: &saved}, NFTables: rules.nftables, IPTables: rules.listings,
 	}

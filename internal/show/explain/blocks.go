@@ -80,18 +80,19 @@ func Block(r *report.Report, b compare.Block) string {
 	var why string
 	switch b.Cause {
 	case service.CauseFirewall:
-		why = "they are stopped by the "
-		if b.Reply {
-			why = "their replies are stopped by the "
-		}
-		why += "firewall's " + ruleName(r, b.Rule)
+		why = stoppedPackets(b.Block) + " are stopped by the firewall's " + ruleName(r, b.Rule)
+	case service.CauseUntracked:
+		why = stoppedPackets(b.Block) + " are not translated, because of NOTRACK or a conntrack zone in " + ruleName(r, b.Rule)
+	case service.CauseReversePath:
+		why = fmt.Sprintf("%s are dropped because the route back to the sender is by another interface (%s)",
+			stoppedPackets(b.Block), b.Setting)
 	case service.CauseForwardingOff:
 		why = fmt.Sprintf("forwarding is off (%s)", b.Setting)
 	case service.CauseBridgeNetfilterOff:
 		why = fmt.Sprintf("replies across the pods' bridge skip netfilter, and are not translated (%s)", b.Setting)
 	case service.CauseNoRoute:
 		why = "there is " + missingRoute(b)
-	case service.CauseServiceAddress: // only a trace has it
+	default: // only a trace has the others
 	}
 	example := fmt.Sprintf("%s (%s)", portName(b.Owner), frontendName(b.Example))
 	if b.Frontends > 1 {
@@ -104,8 +105,23 @@ func Block(r *report.Report, b compare.Block) string {
 	return text
 }
 
+func stoppedPackets(b service.Block) string {
+	switch {
+	case b.Discovery:
+		return "the packets of IPv6 neighbour discovery"
+	case b.Tunnel != "":
+		return "the packets of the tunnel " + b.Tunnel
+	case b.Reply:
+		return "their replies"
+	}
+	return "they"
+}
+
 func missingRoute(b compare.Block) string {
-	if b.ToFrontend {
+	switch {
+	case b.Tunnel != "" || b.Reply:
+		return "no usable route " + routeTarget(&b.Block)
+	case b.ToFrontend:
 		return "no usable route to " + b.Example.Addr.String()
 	}
 	return "no usable route to any endpoint"

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -20,6 +21,9 @@ import (
 // conclusion says what becomes of a connection, and why that is right or wrong.
 func (w *traceWords) conclusion(t *follow.Trace) string {
 	got := fate(t.Outcome.Verdicts, t.Outcome.Endpoints, shownEndpoints)
+	if t.Direct {
+		got = "goes straight to the endpoint"
+	}
 	if t.Outcome.Affinity > 0 {
 		got += ", with affinity for " + span(t.Outcome.Affinity)
 	}
@@ -27,12 +31,15 @@ func (w *traceWords) conclusion(t *follow.Trace) string {
 	case follow.Wrong:
 		return "the frontend " + whatIsWrong(w.Report, &compare.Mismatch{Diff: t.Diff, Leftover: t.Leftover})
 	case follow.Blocked:
-		i := slices.IndexFunc(t.Ends, func(e trace.End) bool { return e.Block != nil })
+		i := slices.IndexFunc(t.Ends, func(e trace.End) bool { return e.Block != nil && !e.Guessed })
+		if i < 0 {
+			i = slices.IndexFunc(t.Ends, func(e trace.End) bool { return e.Block != nil })
+		}
 		some := "the connection"
 		if slices.ContainsFunc(t.Ends, func(e trace.End) bool { return e.Block == nil }) {
-			some = "a connection to " + t.Ends[i].Endpoint.String()
+			some = "a connection to " + cmp.Or(t.Ends[i].Endpoint, netip.AddrPortFrom(t.Frontend.Addr, t.Frontend.Port)).String()
 		}
-		if t.Doubt != follow.NoDoubt {
+		if t.Doubt != follow.NoDoubt || t.Direct {
 			return some + " is " + obstruction(t.Ends[i])
 		}
 		return fmt.Sprintf("kube-proxy's rules are not at fault, but %s is %s", some, obstruction(t.Ends[i]))
@@ -56,6 +63,11 @@ func (w *traceWords) doubt(t *follow.Trace) string {
 	case follow.Untraceable:
 		return fmt.Sprintf("that is uncertain, because %s can't be judged in chain %s", t.Obstacle.What,
 			t.Obstacle.Rule.Chain)
+	case follow.Undecided:
+		return "whether it gets through depends on " + undecided(t)
+	case follow.HeldByNode:
+		return "but this connection is left untracked, and goes to a program on the node that has the address, " +
+			"such as a DNS cache. Whether that answers can't be traced"
 	case follow.NoService:
 		return "no Service has this address, port and protocol on this node"
 	case follow.Ignored:
@@ -68,6 +80,26 @@ func (w *traceWords) doubt(t *follow.Trace) string {
 	default:
 		return "that is uncertain: " + blindness(w.Report, t.Family())
 	}
+}
+
+// undecided names what a trace depends on, and can't judge.
+func undecided(t *follow.Trace) string {
+	const shown = 3
+	var names []string
+	for _, i := range t.Undecided {
+		s := t.Steps[i]
+		name := s.Assumed
+		if s.Rule.Chain != "" {
+			name += fmt.Sprintf(" in chain %s of table %s", s.Rule.Chain, s.Rule.Table.Name)
+		}
+		if !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	if len(names) > shown {
+		names = append(names[:shown], fmt.Sprintf("%d more", len(names)-shown))
+	}
+	return joinAnd(names) + ", which can't be judged"
 }
 
 // blindness says why a family is unknown.
@@ -154,6 +186,8 @@ func rationale(r follow.Rationale) string {
 		return "the client is outside loadBalancerSourceRanges (" + fewPrefixes(r.Allowed) + ")"
 	case follow.NotOnLocalhost:
 		return "nftables mode doesn't serve this NodePort on localhost; use the node's address"
+	case follow.NotStopped:
+		return "nothing on this node stops it"
 	case follow.NotServed:
 		return "not every version of kube-proxy serves this address"
 	default:
@@ -184,33 +218,70 @@ func obstruction(e trace.End) string {
 	case service.CauseServiceAddress:
 		return "stopped by kube-proxy's own rule, because the endpoint is itself a Service's address"
 	case service.CauseNoRoute:
-		if b.ToFrontend {
-			return "never sent, because the node has no route to the Service's address"
-		}
-		return "lost, because the node has no route to the endpoint"
+		return "lost, because the node has no route " + routeTarget(b)
+	case service.CauseReversePath:
+		return "dropped" + whichPacket(b) + " by " + b.Setting + ", because the route back to the sender is by another interface"
+	case service.CauseLocalNetOff:
+		return "lost, because " + b.Setting + " is 0"
+	case service.CauseHairpinOff:
+		return "lost, because the endpoint is the client itself, and hairpin mode is off on its port of the bridge"
+	case service.CauseWrongAddress:
+		return "lost" + whichPacket(b) + ", because a packet arrives with an address that its receiver doesn't accept"
 	default:
 	}
-	what := "another program's rule"
+	place := fmt.Sprintf(" in chain %s of table %s", b.Rule.Chain, b.Rule.Table.Name)
 	switch {
-	case e.Policy:
-		what = "a network policy's rule"
+	case b.Cause == service.CauseUntracked && b.Reply:
+		return "left with untranslated replies, because a rule" + place + " keeps them from the connection's conntrack entry"
+	case b.Cause == service.CauseUntracked:
+		return "not translated as it should be, because a rule" + place + " sets NOTRACK or a conntrack zone"
+	case b.Cause == service.CauseOtherNAT && b.Rule.IsZero():
+		return "kept from kube-proxy's translation"
+	case b.Cause == service.CauseOtherNAT:
+		return "not translated as kube-proxy would, because of another program's rule" + place
 	case b.Rule.Position == 0:
-		what = "the policy"
+		return "stopped by the policy" + whichPacket(b) + place
 	}
-	if b.Reply {
-		what += " for its reply"
+	return "stopped by another program's rule" + whichPacket(b) + place
+}
+
+// whichPacket names the packet that a block stops, unless that is the connection's first.
+func whichPacket(b *service.Block) string {
+	switch {
+	case b.Discovery:
+		return " for IPv6 neighbour discovery"
+	case b.Tunnel != "":
+		return " for the packets of the tunnel " + b.Tunnel
+	case b.Reply:
+		return " for its reply"
 	}
-	return fmt.Sprintf("stopped by %s in chain %s of table %s", what, b.Rule.Chain, b.Rule.Table.Name)
+	return ""
+}
+
+func routeTarget(b *service.Block) string {
+	switch {
+	case b.Tunnel != "":
+		return "to the other end of the tunnel " + b.Tunnel
+	case b.ToFrontend:
+		return "to the Service's address"
+	case b.Reply:
+		return "back to the client"
+	}
+	return "to the endpoint"
 }
 
 // ending says what becomes of one branch, or of several that differ only in their endpoint.
 func (w *traceWords) ending(t *follow.Trace, e trace.End, endpoints string) string {
 	var text string
 	switch {
+	case e.Verdict == 0:
+		return "can't be followed from here"
 	case e.Block != nil && e.Endpoint.IsValid():
 		return "translated to " + endpoints + ", then " + obstruction(e)
 	case e.Block != nil:
 		return obstruction(e)
+	case t.Direct:
+		text = "delivered to " + endpoints
 	case e.Verdict == service.Forward && e.Masquerade:
 		text = "sent to " + endpoints + ", masqueraded"
 	case e.Verdict == service.Forward:

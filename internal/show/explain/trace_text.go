@@ -61,7 +61,7 @@ func (p *tracePrinter) frontend(traces []*follow.Trace, withSteps bool) {
 	if !t.Known {
 		p.Line("%s (%v)", frontendName(t.Frontend), t.Family())
 	} else {
-		p.Line("%s, %v %s (%v, %s)", portName(t.Owner), t.Kind, frontendName(t.Frontend), t.Family(),
+		p.Line("%s, %v %s (%v, %s)", portName(t.Owner), kindName(t), frontendName(t.Frontend), t.Family(),
 			backendName(p.Report, t.Backend))
 	}
 	for _, group := range agreeing(traces) {
@@ -90,6 +90,7 @@ func agreeing(traces []*follow.Trace) (groups [][]*follow.Trace) {
 		i := slices.IndexFunc(groups, func(g []*follow.Trace) bool {
 			u := g[0]
 			return t.Result == u.Result && t.Diff.Reason == u.Diff.Reason && t.Why.Ground == u.Why.Ground &&
+				t.Doubt == u.Doubt &&
 				slices.EqualFunc(t.Ends, u.Ends, func(a, b trace.End) bool {
 					return a.Endpoint == b.Endpoint && a.Share == b.Share && shapeOf(t, a) == shapeOf(u, b)
 				})
@@ -101,6 +102,13 @@ func agreeing(traces []*follow.Trace) (groups [][]*follow.Trace) {
 	}
 	slices.SortStableFunc(groups, func(a, b []*follow.Trace) int { return cmp.Compare(b[0].Result, a[0].Result) })
 	return groups
+}
+
+func kindName(t *follow.Trace) string {
+	if t.Direct {
+		return "Endpoint"
+	}
+	return t.Kind.String()
 }
 
 func clientName(t *follow.Trace) string {

@@ -10,6 +10,7 @@ import (
 	"proxyhealth_exporter/internal/judge/follow"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
@@ -36,7 +37,8 @@ type row struct {
 type rowText struct {
 	ref                    ruleset.RuleRef
 	rule, element, assumed string
-	reply                  bool
+	// packet says which packet takes the step, unless it is the first.
+	packet string
 }
 
 // shape is how a branch ends, apart from its endpoint.
@@ -98,7 +100,11 @@ func (p *walkPrinter) print() {
 	table := p.table
 	for _, alike := range all[:min(len(all), textLimit)] {
 		e := t.Ends[alike[0]]
-		p.Line("  %s of connections:", percent(e.Share))
+		if e.Guessed {
+			p.Line("  perhaps %s of connections:", percent(e.Share))
+		} else {
+			p.Line("  %s of connections:", percent(e.Share))
+		}
 		p.table = table
 		p.branch(p.merged(alike[0], false))
 		p.end(e, "      ")
@@ -152,7 +158,7 @@ func (p *walkPrinter) merged(end int, inTrunk bool) (rows []row) {
 				continue
 			}
 			s := t.Steps[i]
-			r := row{rowText: rowText{s.Rule, p.rule(s), element(s), assumption(s), s.Reply}}
+			r := row{rowText: rowText{s.Rule, p.rule(t, s), element(s), assumption(s), packetName(s)}}
 			r.from, r.faulty = []string{clientName(t)}, i == faulty
 			j := slices.IndexFunc(rows[at:], func(other row) bool { return other.rowText == r.rowText })
 			if j < 0 {
@@ -166,6 +172,17 @@ func (p *walkPrinter) merged(end int, inTrunk bool) (rows []row) {
 		rows = append(rows, waiting...)
 	}
 	return rows
+}
+
+func packetName(s trace.Step) string {
+	name := [...]string{
+		netfilter.Request: "", netfilter.Reply: "the reply, ", netfilter.Ack: "the ACK, ",
+		netfilter.Discovery: "neighbour discovery, ",
+	}[s.Packet]
+	if s.Tunnel {
+		name += "wrapped by the tunnel, "
+	}
+	return name
 }
 
 // branch prints a branch's rows, and refers to an earlier branch for a tail that they share.
@@ -203,10 +220,7 @@ func (p *walkPrinter) rows(rows []row, indent string) {
 			}
 			continue
 		}
-		table := "in " + p.listCommand(r.ref) + ":"
-		if r.reply {
-			table = "the reply, " + table
-		}
+		table := r.packet + "in " + p.listCommand(r.ref) + ":"
 		if table != p.table && r.ref.Chain != "" {
 			p.table = table
 			p.Line("%s%s", indent, table)
