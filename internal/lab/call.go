@@ -22,6 +22,8 @@ type Connection struct {
 	// Protocol is TCP or UDP.
 	Protocol inet.Protocol
 	To       netip.AddrPort
+	// Handshake has a TCP connection count as answered once a server has accepted it, whatever becomes of the answer.
+	Handshake bool
 }
 
 // Fate is how a connection ended, as its client saw it.
@@ -94,8 +96,11 @@ type caller struct {
 	// echo is a loopback socket that is connected to itself, in a namespace with no rules.
 	echo  int
 	calls int
-	// accepted holds the servers' ends of the present call.
+	// Clients take the ports from firstPort to lastPort in turn.
+	firstPort, lastPort int
+	// accepted holds the servers' ends of the present call, and greeting what was last written to one.
 	accepted []int
+	greeting []byte
 }
 
 func newCaller(t TB) *caller {
@@ -105,7 +110,7 @@ func newCaller(t TB) *caller {
 	t.Cleanup(func() { unix.Close(echo) })
 	self := sockaddr(netip.MustParseAddrPort("127.0.0.1:7"))
 	must(t, errors.Join(unix.Bind(echo, self), unix.Connect(echo, self)))
-	return &caller{echo: echo}
+	return &caller{echo: echo, firstPort: 1024, lastPort: 65023}
 }
 
 func (c *caller) call(conn Connection) (Result, error) {
@@ -126,14 +131,18 @@ func (c *caller) call(conn Connection) (Result, error) {
 	if err == nil && conn.Protocol == inet.UDP {
 		_, err = unix.Write(fd, []byte("?"))
 	}
-	// EPERM means that the sender's own rules stopped a datagram. A refusal may follow.
-	if err != nil && !errors.Is(err, unix.EINPROGRESS) && !errors.Is(err, unix.EPERM) {
+	// These mean that the sender's own rules stopped a datagram. A refusal may follow.
+	stopped := errors.Is(err, unix.EPERM) || errors.Is(err, unix.ENOBUFS)
+	if err != nil && !errors.Is(err, unix.EINPROGRESS) && !stopped {
 		return failure(err)
 	}
 	var answer [128]byte
 	for range maxHops {
 		if err := c.serve(); err != nil {
 			return Result{}, err
+		}
+		if conn.Handshake && len(c.accepted) > 0 {
+			return parseAnswer(string(c.greeting))
 		}
 		if n, err := unix.Read(fd, answer[:]); err == nil {
 			return parseAnswer(string(answer[:n]))
@@ -178,10 +187,10 @@ func (c *caller) open(conn Connection) (int, error) {
 
 // bind gives a client the next free port, so that conntrack has no memory of an earlier call from it.
 func (c *caller) bind(fd int, source netip.Addr) error {
-	const firstPort, ports = 1024, 64000
+	ports := c.lastPort - c.firstPort + 1
 	for range ports {
 		c.calls++
-		err := unix.Bind(fd, sockaddr(netip.AddrPortFrom(source, uint16(firstPort+c.calls%ports))))
+		err := unix.Bind(fd, sockaddr(netip.AddrPortFrom(source, uint16(c.firstPort+c.calls%ports))))
 		if !errors.Is(err, unix.EADDRINUSE) {
 			return err
 		}
@@ -189,8 +198,10 @@ func (c *caller) bind(fd int, source netip.Addr) error {
 	return unix.EADDRINUSE
 }
 
+// hangUp closes the client first. It could otherwise answer a reset with an ACK, which a SYN cookie lets in again.
 func (c *caller) hangUp(client int) {
-	for _, fd := range append(c.accepted, client) {
+	unix.Close(client)
+	for _, fd := range c.accepted {
 		unix.Close(fd)
 	}
 	c.accepted = nil

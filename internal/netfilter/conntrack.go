@@ -21,6 +21,8 @@ type Entry struct {
 	mark Bits
 	// hadNAT tells, for each side, that the NAT chains have had their one chance.
 	hadNAT [2]bool
+	// masqueradedOn is the interface whose address the client was given, or zero.
+	masqueradedOn routing.LinkIndex
 }
 
 // state returns the packet's bit of [ruleset.FieldState].
@@ -116,7 +118,8 @@ func (f *flow) wantsNAT(hook ruleset.Hook) bool {
 }
 
 // translate records a DNAT in the entry. The zero address is a redirect to the node.
-func (w *walk) translate(f *flow, hook ruleset.Hook, to netip.AddrPort) {
+// It reports whether there was an address to use.
+func (w *walk) translate(f *flow, hook ruleset.Hook, to netip.AddrPort) bool {
 	server := &f.Entry.Reply.Src
 	switch {
 	case to.Addr().IsValid():
@@ -124,7 +127,10 @@ func (w *walk) translate(f *flow, hook ruleset.Hook, to netip.AddrPort) {
 	case hook == ruleset.Output:
 		server.Addr = inet.PerFamily[netip.Addr]{inet.Localhost(), netip.IPv6Loopback()}[w.family]
 	default:
-		server.Addr = w.firstAddress(f.In, server.Addr)
+		server.Addr = w.firstAddress(f.In)
+		if !server.Addr.IsValid() && f.In.Link != nil && !w.question.RulesOnly && !w.state.SettingsUnknown {
+			return false
+		}
 	}
 	if to.Port() != 0 {
 		server.Ports = Ports{to.Port(), to.Port()}
@@ -134,14 +140,15 @@ func (w *walk) translate(f *flow, hook ruleset.Hook, to netip.AddrPort) {
 		f.Entry.Status |= ruleset.StatusDNAT
 	}
 	f.translated = f.translated || f.Role == Request && f.Tunnel == nil
+	return true
 }
 
 // firstAddress returns the address to which a redirect sends what arrives by an interface, or zero.
-func (r *router) firstAddress(in Interface, like netip.Addr) netip.Addr {
+// See https://github.com/torvalds/linux/blob/v6.6/net/netfilter/nf_nat_redirect.c.
+func (r *router) firstAddress(in Interface) netip.Addr {
 	for _, a := range r.state.Addresses {
-		addr := a.Prefix.Addr()
-		if in.Link != nil && a.Link == in.Link.Index && (addr.Is4() || addr.IsGlobalUnicast() == like.IsGlobalUnicast()) {
-			return addr
+		if in.Link != nil && a.Link == in.Link.Index && !a.Tentative {
+			return a.Prefix.Addr()
 		}
 	}
 	return netip.Addr{}
@@ -154,6 +161,7 @@ func (w *walk) masquerade(f *flow, to ruleset.SNAT) bool {
 	case to.From.Addr().IsValid(): // a range gives one of its addresses, by a hash
 		client.Addr, client.Any = to.From.Addr(), false
 	case f.Out.Link != nil && !w.question.RulesOnly:
+		f.Entry.masqueradedOn = f.Out.Link.Index
 		hop := routing.Hop{Link: f.Out.Link.Index, Gateway: f.way.Hop.Gateway}
 		client.Addr, client.Any = w.state.SourceFor(hop, f.Dst.Addr, routing.ScopeGlobal), false
 		if !client.Addr.IsValid() && !w.state.SettingsUnknown {
@@ -175,6 +183,13 @@ func (w *walk) masquerade(f *flow, to ruleset.SNAT) bool {
 	}
 	f.masqueraded = f.masqueraded || f.Role == Request && f.Tunnel == nil
 	return true
+}
+
+// changesExit reports whether a masqueraded connection now leaves by another interface, for which the kernel ends it.
+// See nf_nat_oif_changed in https://github.com/torvalds/linux/blob/v6.1/include/net/netfilter/nf_nat.h.
+func (f *flow) changesExit() bool {
+	was := f.Entry.masqueradedOn
+	return f.tracking == tracked && !f.Returns && was != 0 && f.Out.Link != nil && f.Out.Link.Index != was
 }
 
 // applyNAT rewrites one side of a packet as its entry says.

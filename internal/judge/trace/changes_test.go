@@ -123,14 +123,14 @@ func largeService(endpoints int) string {
 			&rules, "-A KUBE-SEP-%d -s %s/32 -j KUBE-MARK-MASQ\n-A KUBE-SEP-%[1]d -j DNAT --to-destination %s:80\n",
 			i, ip)
 	}
-	return oneService(
+	return withOneService(
 		":KUBE-MARK-MASQ - [0:0]\n-A KUBE-MARK-MASQ -j MARK --set-xmark 0x4000/0x4000\n"+chains.String(),
 		rules.String())
 }
 
 func TestWorkGrowsWithEndpointsAndNotTheirSquare(t *testing.T) {
 	const endpoints = 5000
-	tracer := traced(tablesOf(t, largeService(endpoints)))
+	tracer := tracerOf(tablesOf(t, largeService(endpoints)))
 	a := tracer.surveyor.survey(frontend("10.96.0.1:80"))
 	if steps := tracer.surveyor.work; len(a.Node.Endpoints) != endpoints || a.Node.Uneven || steps > 200*endpoints {
 		t.Errorf("found %d endpoints (uneven: %v) in %d steps", len(a.Node.Endpoints), a.Node.Uneven, steps)
