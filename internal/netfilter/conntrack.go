@@ -160,7 +160,8 @@ func (w *walk) masquerade(f *flow, to ruleset.SNAT) bool {
 	switch {
 	case to.From.Addr().IsValid(): // a range gives one of its addresses, by a hash
 		client.Addr, client.Any = to.From.Addr(), false
-	case f.Out.Link != nil && !w.question.RulesOnly:
+	case w.question.RulesOnly: // which address it would be is no matter of the rules
+	case f.Out.Link != nil:
 		f.Entry.masqueradedOn = f.Out.Link.Index
 		hop := routing.Hop{Link: f.Out.Link.Index, Gateway: f.way.Hop.Gateway}
 		client.Addr, client.Any = w.state.SourceFor(hop, f.Dst.Addr, routing.ScopeGlobal), false

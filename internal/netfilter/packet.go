@@ -28,6 +28,11 @@ type Packet struct {
 	labels
 }
 
+// IsTranslated reports whether a DNAT or IPVS has taken the packet's connection.
+func (p *Packet) IsTranslated() bool {
+	return p.tracking == tracked && p.Entry.Reply.Src != p.Entry.Original.Dst
+}
+
 // Role is which of a connection's packets one is.
 type Role uint8
 

@@ -17,7 +17,7 @@ func (t *Trace) Wanted(e trace.End) bool {
 }
 
 // KnowsWants reports whether it is known what the API calls for.
-func (t *Trace) KnowsWants() bool { return t.Doubt == NoDoubt || t.Doubt == Undecided }
+func (t *Trace) KnowsWants() bool { return t.WhyUnknown == Decidable || t.WhyUnknown == Undecided }
 
 // rulesAreRight is Wanted for kube-proxy's rules alone.
 func (t *Trace) rulesAreRight(e trace.End) bool {

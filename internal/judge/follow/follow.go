@@ -38,8 +38,8 @@ type Subject struct {
 	// spec is nil unless the API has a Service for the frontend. slices are its own, of the frontend's family.
 	spec   *service.Service
 	slices []*service.Slice
-	// doubt is set when nothing can be concluded, whatever the rules do.
-	doubt Doubt
+	// whyUnknown is set when nothing can be concluded, whatever the rules do.
+	whyUnknown WhyUnknown
 	// toNode is as in [trace.Connection].
 	toNode bool
 
@@ -49,12 +49,12 @@ type Subject struct {
 	stack  *network.Stack
 }
 
-// Doubt is why a trace can't tell whether a connection goes where it should.
-type Doubt uint8
+// WhyUnknown is why a trace can't tell whether a connection goes where it should.
+type WhyUnknown uint8
 
-// The doubts.
+// The reasons.
 const (
-	NoDoubt Doubt = iota
+	Decidable WhyUnknown = iota
 	// NoAPI leaves only the structure of the rules to be judged.
 	NoAPI
 	// FamilyUnknown means that the rules or the API could not be read whole.
@@ -81,7 +81,7 @@ type Result uint8
 // The results.
 const (
 	Right Result = iota
-	// Unknown comes with a Doubt.
+	// Unknown comes with a WhyUnknown.
 	Unknown
 	// Blocked means that kube-proxy's rules are right, and something else on the node stops some branch.
 	Blocked
@@ -95,10 +95,10 @@ type Trace struct {
 	trace.Path
 	Origin service.Origin
 	// Asked is set when Source was given, rather than picked to stand for the origin.
-	Asked  bool
-	Result Result
-	Doubt  Doubt
-	Diff   service.Diff
+	Asked      bool
+	Result     Result
+	WhyUnknown WhyUnknown
+	Diff       service.Diff
 	// Leftover is the second ruleset, for the reason shadowed.
 	Leftover dataplane.Backend
 	// Why is set unless the result is Wrong or Unknown.
@@ -115,7 +115,7 @@ func (s *Subject) follow(client service.Client) *Trace {
 		return t
 	}
 	t := s.from(client.Origin, netip.Addr{})
-	if t.Result == Wrong || t.Doubt != NoDoubt && t.Doubt != Undecided || s.Direct {
+	if t.Result == Wrong || t.WhyUnknown != Decidable && t.WhyUnknown != Undecided || s.Direct {
 		return t
 	}
 	// The verdict covers every source address, and the one that the tracer picks may be among those that fare well.
@@ -189,45 +189,45 @@ func (s *Subject) originOf(a netip.Addr) service.Origin {
 }
 
 func (s *Subject) from(origin service.Origin, source netip.Addr) *Trace {
-	t := &Trace{Subject: s, Origin: origin, Doubt: s.doubt}
+	t := &Trace{Subject: s, Origin: origin, WhyUnknown: s.whyUnknown}
 	t.Path = s.tracer.Follow(trace.Connection{
 		To: s.Frontend, From: origin, Source: source, ToNode: s.toNode, Direct: s.Direct, Others: s.others,
 	})
 	t.hideStandIns()
-	if t.Obstacle != nil && t.Doubt != FamilyUnknown {
-		t.Doubt = Untraceable
+	if t.Obstacle != nil && t.WhyUnknown != FamilyUnknown {
+		t.WhyUnknown = Untraceable
 	}
-	switch t.Doubt {
-	case NoDoubt:
+	switch t.WhyUnknown {
+	case Decidable:
 		if !s.Direct {
 			t.Diff = service.CompareOne(s.question, origin, t.Source, t.Outcome, s.site)
 		}
 	case NoAPI, NoService:
 	default:
-		if t.Result = Unknown; t.Doubt == FamilyUnknown && s.Backend == dataplane.BackendNone {
+		if t.Result = Unknown; t.WhyUnknown == FamilyUnknown && s.Backend == dataplane.BackendNone {
 			t.Steps, t.Ends, t.Undecided = nil, nil, nil // with no rules to go by, it can't be said that nothing happens
 		}
 		return t
 	}
 	for _, m := range s.mismatches {
 		// Neither of these shows in the outcome: the first is another ruleset's doing, and the second has no want.
-		if t.Diff.Reason == "" && (m.Reason == service.Shadowed || t.Doubt == NoAPI && m.Got.Equal(t.Outcome)) {
+		if t.Diff.Reason == "" && (m.Reason == service.Shadowed || t.WhyUnknown == NoAPI && m.Got.Equal(t.Outcome)) {
 			t.Diff, t.Leftover = m.Diff, m.Leftover
 		}
 	}
 	switch {
 	case t.Diff.Reason != "":
 		t.conclude(t.Diff)
-	case t.Doubt != NoService && t.Stopped:
+	case t.WhyUnknown != NoService && t.Stopped:
 		t.Result = Blocked
-	case t.Doubt != NoDoubt:
+	case t.WhyUnknown != Decidable:
 		t.Result = Unknown
 	case len(t.Undecided) > 0:
-		t.Result, t.Doubt = Unknown, Undecided
+		t.Result, t.WhyUnknown = Unknown, Undecided
 	case t.HeldByNode:
-		t.Result, t.Doubt = Unknown, HeldByNode
+		t.Result, t.WhyUnknown = Unknown, HeldByNode
 	}
-	if t.Doubt == NoDoubt && t.Result != Wrong {
+	if t.WhyUnknown == Decidable && t.Result != Wrong {
 		t.Why = t.rationale()
 	}
 	return t
@@ -236,8 +236,8 @@ func (s *Subject) from(origin service.Origin, source netip.Addr) *Trace {
 // conclude makes the result Wrong.
 func (t *Trace) conclude(diff service.Diff) {
 	t.Result, t.Diff, t.Why = Wrong, diff, Rationale{}
-	if t.Doubt == Undecided {
-		t.Doubt = NoDoubt
+	if t.WhyUnknown == Undecided {
+		t.WhyUnknown = Decidable
 	}
 	t.hasWrongBranch = slices.ContainsFunc(t.Ends, func(e trace.End) bool { return !t.rulesAreRight(e) })
 	t.addGaps()

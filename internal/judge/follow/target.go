@@ -51,7 +51,7 @@ func (t *Traces) Worst() (worst Result) {
 // other client was traced.
 func Worst(traces []*Trace) (worst Result) {
 	for _, t := range traces {
-		closed := t.Result == Blocked || t.Doubt == Undecided
+		closed := t.Result == Blocked || t.WhyUnknown == Undecided
 		if !closed || t.Origin != service.FromOutside || t.Kind != service.ClusterIP || len(traces) == 1 {
 			worst = max(worst, t.Result)
 		}
@@ -166,8 +166,8 @@ func (n Node) endpoints(f inet.Family, target service.Target) (subjects []*Subje
 	for _, protocol := range slices.Sorted(maps.Keys(owners)) {
 		fe := service.Frontend{Addr: target.Addr, Port: target.Port, Protocol: protocol}
 		s := n.subject(f, compare.Route{Frontend: fe, Owner: owners[protocol]})
-		if s.Known, s.Direct = true, true; s.doubt == NoService {
-			s.doubt = NoDoubt
+		if s.Known, s.Direct = true, true; s.whyUnknown == NoService {
+			s.whyUnknown = Decidable
 		}
 		subjects = append(subjects, s)
 	}
@@ -180,8 +180,8 @@ func (s *Subject) judgeOnLocalhost(got *service.Outcome) {
 	s.mismatches = nil
 	reject := service.Policy{{Verdict: service.Reject}}
 	s.question.Wants = []*service.Want{{Owner: s.Owner, Inside: reject, Outside: reject}}
-	if s.doubt == NoDoubt && !got.Dispatched {
-		s.doubt = NoLocalhostRule
+	if s.whyUnknown == Decidable && !got.Dispatched {
+		s.whyUnknown = NoLocalhostRule
 	}
 }
 
@@ -201,15 +201,15 @@ func (n Node) subject(f inet.Family, route compare.Route) *Subject {
 	excused := func(m *compare.Mismatch) bool { return !slices.Contains(family.Wrong, m) }
 	switch {
 	case isBlind(family.Ground) || compare.ViewOf(n.API) == compare.Listing:
-		s.doubt = FamilyUnknown
+		s.whyUnknown = FamilyUnknown
 	case n.Report.Saved != nil && slices.ContainsFunc(s.mismatches, excused):
-		s.doubt = PartlySaved
+		s.whyUnknown = PartlySaved
 	case !s.Known:
-		s.doubt = NoService
+		s.whyUnknown = NoService
 	case slices.Contains(n.Ignored, route.Service) || len(route.Wants) == 0 && s.site.Excludes(route.Frontend.Addr):
-		s.doubt = Ignored
+		s.whyUnknown = Ignored
 	case !n.API.Given:
-		s.doubt = NoAPI
+		s.whyUnknown = NoAPI
 	}
 	return s
 }

@@ -3,6 +3,8 @@ package trace
 import (
 	"slices"
 
+	"go4.org/netipx"
+
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/netfilter"
@@ -28,6 +30,9 @@ func (s *surveyor) assume(u *netfilter.Uncertainty) netfilter.Answer {
 	if s.isHairpinTest(u, rule) {
 		return s.forkForHairpin(u)
 	}
+	if r, _, not, ok := rangeOf(u.Test); ok && owner(u.Label) == allServices && holdsNoClient(r) {
+		return answer(not) // though a load balancer's source ranges may be any
+	}
 	s.notesSources = true
 	decided := s.decideOwn(u)
 	s.notesSources = false
@@ -49,6 +54,11 @@ func answer(b bool) netfilter.Answer {
 		return netfilter.Yes
 	}
 	return netfilter.No
+}
+
+// holdsNoClient reports whether a range has only addresses that no pod or outside client can have.
+func holdsNoClient(r netipx.IPRange) bool {
+	return r.From().IsLoopback() && r.To().IsLoopback() || r.From().IsMulticast() && r.To().IsMulticast()
 }
 
 func clientSide(p *netfilter.Packet) ruleset.Side {

@@ -158,10 +158,16 @@ func (c *checker) assume(u *netfilter.Uncertainty) netfilter.Answer {
 	return c.decideOwn(u)
 }
 
+// guessedBlock is a block, with the number of guesses on the way to it. Of one cause's, that with the fewest is named.
+type guessedBlock struct {
+	service.Block
+	guesses int32
+}
+
 // checkOrigin adds what befalls one origin. It stops at the first fork that
 // gets through, unless one that does can't vouch for the other endpoints.
 func (c *checker) checkOrigin(q originQuestion, found *findings) {
-	var blocks []service.Block
+	var blocks map[service.Cause]guessedBlock
 	blocked := true
 	// faults holds the fault of each endpoint, which is zero if some fork to it has none.
 	var faults map[netip.AddrPort]fault
@@ -174,8 +180,11 @@ func (c *checker) checkOrigin(q originQuestion, found *findings) {
 		switch {
 		case damage != fault{} || !obstructed && !c.isRefused(r, f):
 			blocked = false
-		case obstructed && !slices.ContainsFunc(blocks, func(b service.Block) bool { return b.Cause == o.Cause }):
-			blocks = append(blocks, o.Block)
+		case obstructed && (blocks[o.Cause].Cause == "" || f.Guesses < blocks[o.Cause].guesses):
+			if blocks == nil {
+				blocks = map[service.Cause]guessedBlock{}
+			}
+			blocks[o.Cause] = guessedBlock{o.Block, f.Guesses}
 		}
 		if !blocked && faults == nil && damage == (fault{}) && c.acceptsAll && c.clearable&t.asked == 0 {
 			return true
@@ -190,8 +199,10 @@ func (c *checker) checkOrigin(q originQuestion, found *findings) {
 	}
 	r := c.evaluator.Evaluate(q.Question)
 	c.work += r.Work
-	if blocked {
-		found.blocks = append(found.blocks, blocks...)
+	for _, cause := range service.Causes() {
+		if b, ok := blocks[cause]; ok && blocked {
+			found.blocks = append(found.blocks, b.Block)
+		}
 	}
 	for endpoint, damage := range faults {
 		if damage != (fault{}) && (!first.IsValid() || endpoint.Compare(first) < 0) {

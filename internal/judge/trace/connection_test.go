@@ -121,7 +121,7 @@ func TestForwardWeightsAndHealthPort(t *testing.T) {
 		{name: "no jump", edits: drop + "-D FORWARD -j KUBE-FORWARD", want: "forward: near near/lb web web/lb web/np"},
 		{
 			name: "a drop of its own", edits: "filter -I KUBE-FORWARD -d 10.244.2.5/32 -j DROP",
-			want: "forward: web web/lb web/np",
+			want: "forward: near near/lb web web/lb web/np", // near's replies to that address are dropped too
 		},
 		{
 			name: "a drop of its own for the endpoints' port", edits: "filter -I KUBE-FORWARD -p tcp --dport 8080 -j DROP",
@@ -276,9 +276,10 @@ func TestHostSettings(t *testing.T) {
 			want: "forwarding_off from outside net.ipv4.conf.eth0.forwarding: near/lb web/lb",
 		},
 		{
-			name:   "forwarding off on a bridge that has an endpoint, where only replies to the outside need it",
+			name:   "forwarding off on the bridge",
 			change: func(n *node) { n.link(cni0).Forwards = false },
-			want:   "forwarding_off from outside net.ipv4.conf.cni0.forwarding: near/lb",
+			want: `forwarding_off from outside net.ipv4.conf.cni0.forwarding: near/lb
+				forwarding_off from pods net.ipv4.conf.cni0.forwarding: near near/lb web web/lb web/np`,
 		},
 		{
 			name: "bridge netfilter off", change: func(n *node) { n.link(cni0).CallsNetfilter = false },
@@ -333,7 +334,7 @@ func TestBlocksInEveryHook(t *testing.T) {
 			name: "a chain behind the pod range", edits: "filter -I FORWARD -s 10.244.0.0/14 -p tcp -j OTHER\nfilter -A OTHER -j LOG\nfilter -A OTHER -j DROP",
 			want: "firewall from outside at filter OTHER 2: near/lb web/lb\nfirewall from pods at filter OTHER 2: " + toPods,
 		},
-		{name: "the output policy", edits: output, want: "firewall from the node at filter OUTPUT 0: api near web"},
+		{name: "the output policy", edits: output, want: "firewall from the node at filter OUTPUT 0: api near near/lb web web/lb"},
 		{
 			name: "the ACK alone", edits: "mangle -A FORWARD -i cni0 -p tcp -m tcp --tcp-flags SYN,ACK ACK -j DROP",
 			want: "firewall from pods at mangle FORWARD 1: " + toPods,
@@ -342,7 +343,7 @@ func TestBlocksInEveryHook(t *testing.T) {
 			name: "ahead of the DNAT", edits: "raw -A PREROUTING -i cni0 -p tcp -m tcp --tcp-flags SYN,ACK SYN -j DROP",
 			want: "firewall from pods at raw PREROUTING 1: api near web",
 		},
-		{name: "NodePorts closed ahead of the DNAT", edits: "raw -A PREROUTING -p tcp -m tcp --dport 30000:32767 -j DROP"},
+		{name: "NodePorts closed ahead of the DNAT", edits: "raw -A PREROUTING -p tcp -m tcp --dport 30000:31000 -j DROP"},
 		{name: "NodePorts closed after it", edits: "filter -I FORWARD -p tcp -m conntrack --ctorigdstport 30000:32767 -j DROP"},
 		{name: "one Service closed", edits: "raw -A PREROUTING -d 10.96.0.2/32 -j DROP"},
 		{name: "a range that only a load balancer is in", edits: "raw -A PREROUTING -d 203.0.113.0/24 -j DROP"},
@@ -490,7 +491,7 @@ func TestIPVS(t *testing.T) {
 			want: "forward: near near/lb web web/lb web/np",
 		},
 		{name: "an input rule", edits: "filter -I INPUT -i cni0 -m state --state NEW -j DROP", want: `
-			firewall from pods at filter INPUT 1: api near near/lb web web/np`},
+			firewall from pods at filter INPUT 1: api near web`},
 		{name: "NodePorts on a load balancer's address", change: func(n *node) {
 			n.config.NodePortCIDRs = append(prefixes("192.0.2.0/24"), prefixes("203.0.113.0/24")...)
 			n.stack.Bound = []netip.Addr{addr("10.96.0.2"), addr("203.0.113.2"), addr("203.0.113.3")}

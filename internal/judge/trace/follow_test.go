@@ -26,10 +26,11 @@ func TestFollow(t *testing.T) {
 		}},
 		{
 			name: "policy for one endpoint", to: "10.96.0.2:80",
-			edits: "-D (FORWARD|POSTROUTING)\nfilter -A FORWARD -d 10.244.2.5/32 -j DROP\nfilter -A FORWARD -m limit -j DROP",
+			edits: "-D (FORWARD|POSTROUTING)\nfilter -A FORWARD -d 10.244.2.5/32 -j DROP\nfilter -A FORWARD -m time -j DROP",
 			want: []string{
-				"0.50 to 10.244.1.5:8080: PREROUTING 1, KUBE-SERVICES 2, KUBE-SVC-WEB 2, KUBE-SEP-HERE 2, FORWARD 2?, FORWARD 1?, FORWARD 2?",
+				"0.50 to 10.244.1.5:8080: PREROUTING 1, KUBE-SERVICES 2, KUBE-SVC-WEB 2, KUBE-SEP-HERE 2, FORWARD 2?, FORWARD 2?, FORWARD 2?",
 				"0.50 to 10.244.2.5:8080 blocked: PREROUTING 1, KUBE-SERVICES 2, KUBE-SVC-WEB 3, KUBE-SEP-THERE 2, FORWARD 1",
+				"0.50 to 10.244.1.5:8080 blocked: PREROUTING 1, KUBE-SERVICES 2, KUBE-SVC-WEB 2, KUBE-SEP-HERE 2, FORWARD 2",
 			},
 		},
 	}

@@ -25,7 +25,7 @@ type obstruction struct {
 // obstructionOf returns false for a fate that completes, can't be followed, or is the work of kube-proxy's rules.
 func (v *view) obstructionOf(r *netfilter.Result, f *netfilter.Fate) (o obstruction, _ bool) {
 	o.Block = service.Block{
-		Origin: v.origin, ToFrontend: !f.Translated && f.Role == netfilter.Request,
+		Origin: v.origin, ToFrontend: !f.Translated,
 		Reply: f.Role == netfilter.Reply, Discovery: f.Role == netfilter.Discovery,
 	}
 	if f.Tunnel != nil {
@@ -163,6 +163,8 @@ func (v *view) picksOfTerm(s *netfilter.Step, term ruleset.Term) (p picks) {
 		serverSide, serverField = ruleset.Src, ruleset.FieldSrc
 	}
 	toFrontend := s.Role == netfilter.Request && !s.Translated
+	// IPVS translates after the input hook, where a rule for a port is like one for an endpoint's in the other modes.
+	early := toFrontend && s.Hook != ruleset.Input
 	address := func(first, last netip.Addr) {
 		holdsFrontend := !v.to.Addr.Less(first) && !last.Less(v.to.Addr)
 		switch {
@@ -183,16 +185,16 @@ func (v *view) picksOfTerm(s *netfilter.Step, term ruleset.Term) (p picks) {
 			address(t.From, t.To)
 		}
 	case ruleset.PortIn:
-		p.port = toFrontend && !t.Not
+		p.port = early && !t.Not
 	case ruleset.PortAmong:
-		p.port = toFrontend && !t.Not
+		p.port = early && !t.Not
 	case ruleset.FieldIn:
 		p.port = t.Field == ruleset.FieldOriginalPort && !t.Not
 	case *ruleset.InSet:
 		has := func(f ruleset.Field) bool { return !t.Not && slices.Contains(t.Fields, f) }
 		p.frontend = has(ruleset.FieldOriginalDst) || toFrontend && has(serverField)
 		p.endpoint = has(ruleset.FieldReplySrc) || !toFrontend && has(serverField)
-		p.port = has(ruleset.FieldOriginalPort) || toFrontend && has(ruleset.FieldPort)
+		p.port = has(ruleset.FieldOriginalPort) || early && has(ruleset.FieldPort)
 	case *ruleset.AnyOf:
 		for _, test := range t.Tests {
 			if !t.Not {

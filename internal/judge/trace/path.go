@@ -102,7 +102,8 @@ func (b *pathBuilder) build() {
 	type likeness struct {
 		endpoint netip.AddrPort
 		verdict  service.Verdicts
-		block    service.Block
+		cause    service.Cause
+		rule     ruleset.RuleRef
 	}
 	listed := map[likeness]bool{}
 	order := make([]*netfilter.Fate, len(b.Fates))
@@ -115,7 +116,7 @@ func (b *pathBuilder) build() {
 		fine[end.Endpoint] = fine[end.Endpoint] || !goesAstray(f)
 		like := likeness{endpoint: end.Endpoint, verdict: end.Verdict}
 		if end.Block != nil {
-			like.block = *end.Block
+			like.cause, like.rule = end.Block.Cause, end.Block.Rule
 		}
 		if listed[like] && f.Guesses > 0 { // it differs only by a guess that decides nothing
 			continue

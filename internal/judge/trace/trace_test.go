@@ -94,7 +94,7 @@ func TestWhatTakesTraffic(t *testing.T) {
 		{name: "a rule that can't be judged", ahead: "-A PREROUTING -m set --match-set s dst" + steal, outside: normal},
 		{
 			name:  "a rule behind one that can't be judged",
-			ahead: "-A PREROUTING -j OTHER\n-A OTHER -i lo -j RETURN\n-A OTHER" + steal, outside: normal,
+			ahead: "-A PREROUTING -j OTHER\n-A OTHER -m time -j RETURN\n-A OTHER" + steal, outside: normal,
 		},
 		{name: "an accept", ahead: "-A PREROUTING -j ACCEPT", outside: "[]"},
 		{name: "an unknown test with no effect", inside: "-A KUBE-SVC-A -m limit --limit 1/s -j LOG", outside: normal},
@@ -102,7 +102,7 @@ func TestWhatTakesTraffic(t *testing.T) {
 			name: "an unknown test", inside: "-A KUBE-SVC-A -m time --weekdays Mon -j RETURN", outside: normal,
 			obstacle: "match time in rule 1 of chain KUBE-SVC-A",
 		},
-		{name: "an unknown target", inside: "-A KUBE-SVC-A -j NFQUEUE", outside: normal, obstacle: "a queue"},
+		{name: "an unknown target", inside: "-A KUBE-SVC-A -j NFQUEUE", outside: "[]", obstacle: "a queue"},
 		{name: "a loop", inside: "-A KUBE-SVC-A -j KUBE-SERVICES", outside: "[]", obstacle: "a loop of jumps"},
 	}
 	for _, c := range cases {

@@ -54,6 +54,9 @@ func (v *view) Open(f, caller *netfilter.Frame, name string, p *netfilter.Packet
 	case c.owner == otherBackend && v.purpose == forProxy, c.owner == otherProgram && onlyProxy && caller != nil:
 		f.Chain = &v.empty
 		return true
+	case v.purpose == forProxy && f.Base.NAT && f.Base.Hook == ruleset.Postrouting && !p.IsTranslated():
+		f.Chain, f.IgnorePolicy = &v.empty, true // only what has been translated needs masquerading
+		return true
 	case c.chain == nil:
 		v.depend(orderDep(id, name))
 		f.Chain = &v.empty

@@ -39,15 +39,15 @@ func (w *traceWords) conclusion(t *follow.Trace) string {
 		if slices.ContainsFunc(t.Ends, func(e trace.End) bool { return e.Block == nil }) {
 			some = "a connection to " + cmp.Or(t.Ends[i].Endpoint, netip.AddrPortFrom(t.Frontend.Addr, t.Frontend.Port)).String()
 		}
-		if t.Doubt != follow.NoDoubt || t.Direct {
+		if t.WhyUnknown != follow.Decidable || t.Direct {
 			return some + " is " + obstruction(t.Ends[i])
 		}
 		return fmt.Sprintf("kube-proxy's rules are not at fault, but %s is %s", some, obstruction(t.Ends[i]))
 	case follow.Unknown:
-		if t.Doubt == follow.FamilyUnknown && len(t.Ends) == 0 {
+		if t.WhyUnknown == follow.FamilyUnknown && len(t.Ends) == 0 {
 			return blindness(w.Report, t.Family())
 		}
-		return got + "; " + w.doubt(t)
+		return got + "; " + w.whyUnknown(t)
 	default:
 		if why := rationale(t.Why); why != "" {
 			return got + ": " + why
@@ -56,8 +56,8 @@ func (w *traceWords) conclusion(t *follow.Trace) string {
 	}
 }
 
-func (w *traceWords) doubt(t *follow.Trace) string {
-	switch t.Doubt {
+func (w *traceWords) whyUnknown(t *follow.Trace) string {
+	switch t.WhyUnknown {
 	case follow.NoAPI:
 		return "without the API's objects, there is nothing to compare that with"
 	case follow.Untraceable:
@@ -150,7 +150,7 @@ func near(all *follow.Traces) string {
 }
 
 func traceNotes(all *follow.Traces) (notes []string) {
-	if len(all.Near) > 0 && all.Frontends[0][0].Doubt == follow.NoService {
+	if len(all.Near) > 0 && all.Frontends[0][0].WhyUnknown == follow.NoService {
 		notes = append(notes, "at this address "+near(all))
 	}
 	if all.Report.Host == nil {
@@ -291,7 +291,7 @@ func (w *traceWords) ending(t *follow.Trace, e trace.End, endpoints string) stri
 	default:
 		text = fate(e.Verdict, nil, 0)
 	}
-	if t.Result == follow.Wrong && t.Doubt == follow.NoDoubt && !t.Wanted(e) {
+	if t.Result == follow.Wrong && t.WhyUnknown == follow.Decidable && !t.Wanted(e) {
 		text += " (NOT WANTED)"
 	}
 	return text

@@ -90,7 +90,7 @@ func agreeing(traces []*follow.Trace) (groups [][]*follow.Trace) {
 		i := slices.IndexFunc(groups, func(g []*follow.Trace) bool {
 			u := g[0]
 			return t.Result == u.Result && t.Diff.Reason == u.Diff.Reason && t.Why.Ground == u.Why.Ground &&
-				t.Doubt == u.Doubt &&
+				t.WhyUnknown == u.WhyUnknown &&
 				slices.EqualFunc(t.Ends, u.Ends, func(a, b trace.End) bool {
 					return a.Endpoint == b.Endpoint && a.Share == b.Share && shapeOf(t, a) == shapeOf(u, b)
 				})
