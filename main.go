@@ -85,6 +85,7 @@ func serve(ctx context.Context, c *config.Config) (int, error) {
 		Node: node, NodeName: c.NodeName, FailOn: c.FailOn, Logger: logger, OnProgrammed: metrics.ObserveProgramming,
 		Settings: verdict.Settings{
 			StaleAfter: c.StaleAfter, StaleAfterFixed: c.StaleAfterSet, MinReadAge: live.MinReadAge, Ignored: c.IgnoreServices,
+			Done: ctx.Done(),
 		},
 	})
 

@@ -137,6 +137,9 @@ func (p *Probe) pass(ctx context.Context) (first bool) {
 	}
 	s := p.o.Node.Snapshot()
 	result := p.judge.Next(s, answers)
+	if ctx.Err() != nil { // the tracing may have been cut short
+		return false
+	}
 	p.carryOut(ctx, result)
 
 	r := report.New(s, result)

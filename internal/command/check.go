@@ -98,8 +98,11 @@ func judgeFiles(ctx context.Context, c *config.Config) (*report.Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	judge := verdict.NewJudge(verdict.Settings{StaleAfterFixed: true, Ignored: c.IgnoreServices})
+	judge := verdict.NewJudge(verdict.Settings{StaleAfterFixed: true, Ignored: c.IgnoreServices, Done: ctx.Done()})
 	r := report.New(s, judge.Next(s, nil))
+	if ctx.Err() != nil {
+		return nil, errInterrupted
+	}
 	if !s.API.Given {
 		r.Notes = append(r.Notes, "with no --objects only the structure of the rules was checked, not whether they are current")
 	}
@@ -128,6 +131,7 @@ func judgeNode(ctx context.Context, c *config.Config) (*report.Report, error) {
 	}
 	o := probe.Options{Node: node, NodeName: c.NodeName, Logger: logger, Settings: verdict.Settings{
 		StaleAfter: c.Check.Settle, StaleAfterFixed: true, MinReadAge: c.StaleAfter, Ignored: c.IgnoreServices,
+		Unhurried: true, Done: ctx.Done(),
 	}}
 	if target := targetOf(c); !target.IsZero() {
 		o.Inspect = func(r *report.Report, judge *verdict.Judge) { addRoutes(r, judge, target) }

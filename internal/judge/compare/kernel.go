@@ -34,6 +34,8 @@ type kernel struct {
 	// tables is every reader's.
 	tables []*ruleset.Table
 
+	budget budget
+
 	// generation counts the changes in effect to the Service rules, of which the last was at changedAt.
 	generation uint64
 	changedAt  time.Time
@@ -94,6 +96,12 @@ func (k *kernel) noteGeneration() {
 	}
 }
 
+// checkBlocks comes once the backend in use is settled, too.
+func (k *kernel) checkBlocks(p *pass) {
+	work := k.budget.at(p)
+	k.budget.left = work - k.inUse().tracer.Check(work, k.frontends.touch)
+}
+
 // likeliest guesses the backend in use, before any rules have been traced.
 func (all found) likeliest(mode service.Mode) dataplane.Backend {
 	var candidates []dataplane.Candidate
@@ -115,7 +123,7 @@ func (k *kernel) updateBackend(b dataplane.Backend, installation dataplane.Insta
 	}
 	isNew := in == nil
 	if isNew {
-		in = &install{tracer: trace.New(b, k.site), census: make([]trace.Census, len(installation.Tables))}
+		in = &install{tracer: trace.New(b, k.site, p.Done), census: make([]trace.Census, len(installation.Tables))}
 		k.installs[b] = in
 	}
 	in.moved = !slices.Equal(in.Tables, installation.Tables)
@@ -155,7 +163,7 @@ func (k *kernel) updateSite(p *pass, all found) bool {
 	}
 	k.setSite(site)
 	for b, in := range k.installs {
-		in.tracer = trace.New(b, site)
+		in.tracer = trace.New(b, site, p.Done)
 		k.retrace(in, p)
 	}
 	return true

@@ -6,14 +6,18 @@ import (
 
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Wanted reports whether one branch ends as the API calls for. A wrong connection can have right branches, as when it
 // has one endpoint too many or too few.
 func (t *Trace) Wanted(e trace.End) bool {
-	return e.Block == nil && t.Doubt == NoDoubt && t.rulesAreRight(e)
+	return e.Block == nil && e.Verdict != 0 && t.KnowsWants() && t.rulesAreRight(e)
 }
+
+// KnowsWants reports whether it is known what the API calls for.
+func (t *Trace) KnowsWants() bool { return t.WhyUnknown == Decidable || t.WhyUnknown == Undecided }
 
 // rulesAreRight is Wanted for kube-proxy's rules alone.
 func (t *Trace) rulesAreRight(e trace.End) bool {
@@ -56,8 +60,12 @@ func (t *Trace) FaultyStep(e trace.End) int {
 		}
 		return NoStep
 	}
-	foreign := last(func(s trace.Step) bool { return s.Rule == t.Diff.ForeignRule })
+	foreign := last(func(s trace.Step) bool { return !s.Rule.IsZero() && s.Rule == t.Diff.ForeignRule })
 	switch reason := t.Diff.Reason; {
+	case e.Block != nil && t.rulesAreRight(e) && e.Guessed:
+		return NoStep
+	case e.Block != nil && t.rulesAreRight(e) && e.Block.Rule.IsZero():
+		return last(func(s trace.Step) bool { return s.Route != nil && s.Route.Refuses() })
 	case e.Block != nil && t.rulesAreRight(e):
 		return last(func(s trace.Step) bool { return s.Rule == e.Block.Rule })
 	case t.Result != Wrong || reason == service.Shadowed:
@@ -87,7 +95,7 @@ func (t *Trace) FaultyStep(e trace.End) int {
 }
 
 // IsGap reports whether a step stands for a rule that is missing from a whole hook, rather than from one chain.
-func IsGap(s trace.Step) bool { return s.Rule.Chain == "" }
+func IsGap(s trace.Step) bool { return s.Rule.Chain == "" && s.NAT }
 
 // addGaps gives a step to a fault that no rule on the way shows: nothing masquerades, or no NAT rule is met at all.
 func (t *Trace) addGaps() {
@@ -102,15 +110,17 @@ func (t *Trace) addGaps() {
 		}
 		if t.Diff.Reason == service.Masquerade {
 			gap.Hook, gap.Share = ruleset.Postrouting, e.Share
-			reply := slices.IndexFunc(e.Steps, func(i int) bool { return t.Steps[i].Reply })
+			reply := slices.IndexFunc(e.Steps, func(i int) bool { return t.Steps[i].Packet != netfilter.Request })
 			if reply < 0 {
 				reply = len(e.Steps)
 			}
 			e.Steps, t.Steps = slices.Insert(e.Steps, reply, len(t.Steps)), append(t.Steps, gap)
 		} else if len(t.Ends) == 1 {
 			t.Steps, e.Steps = slices.Insert(t.Steps, 0, gap), slices.Insert(e.Steps, 0, -1)
-			for j := range e.Steps {
-				e.Steps[j]++
+			for _, steps := range [][]int{e.Steps, t.Undecided} {
+				for j := range steps {
+					steps[j]++
+				}
 			}
 		}
 	}
@@ -132,8 +142,8 @@ func (t *Trace) DecidingSteps(e trace.End) map[int]bool {
 		s := t.Steps[i]
 		target, jumps := ruleset.Target(s.Action)
 		leadsOn := next.Rule.Chain == target && next.Rule.Table == s.Rule.Table && next.Hook == s.Hook &&
-			next.Reply == s.Reply
-		if !jumps || leadsOn || s.Skipped || s.Element != nil || i == faulty {
+			next.Packet == s.Packet
+		if !jumps || leadsOn || s.Skipped || slices.Contains(t.Undecided, i) || s.Element != nil || i == faulty {
 			deciding[i], next = true, s
 		}
 	}
@@ -151,5 +161,5 @@ func Translates(s trace.Step) bool {
 
 // isChoice reports whether a step is a random pick, even among one.
 func isChoice(s trace.Step) bool {
-	return s.Element != nil && (len(s.Lookup.Fields) == 0 || slices.Contains(s.Lookup.Fields, ruleset.FieldNumber))
+	return s.Element != nil && (len(s.Fields) == 0 || slices.Contains(s.Fields, ruleset.FieldNumber))
 }

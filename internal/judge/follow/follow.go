@@ -1,8 +1,11 @@
 // Package follow judges single connections, for the trace command.
 //
-// It walks no rules and derives nothing itself. The steps come from the verdict's tracer and the judgement from the
-// verdict's comparison, so a trace can't disagree with /healthz. What it adds is the choice of a client, the reason why
-// a right outcome is right, and the step at which a wrong one goes wrong. It holds no wording.
+// What kube-proxy's rules should do is judged by the verdict's own comparison, so a trace can't disagree with
+// /healthz. Whether the connection then completes is asked of the evaluator, for one concrete client and with every
+// rule of every program. It is correct only when every fork ends rightly.
+//
+// This package adds the choice of a client, the reason why a right outcome is right,
+// and the step at which a wrong one goes wrong. It holds no wording.
 package follow
 
 import (
@@ -13,8 +16,10 @@ import (
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/routing"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
@@ -23,7 +28,9 @@ type Subject struct {
 	Frontend service.Frontend
 	// Owner is meaningless unless Known, which is set when the API or the rules have the frontend.
 	service.Owner
-	Known   bool
+	Known bool
+	// Direct is set when Frontend is one of the Owner's endpoints, and the connection is made straight to it.
+	Direct  bool
 	Backend dataplane.Backend
 
 	question   service.Question
@@ -31,22 +38,23 @@ type Subject struct {
 	// spec is nil unless the API has a Service for the frontend. slices are its own, of the frontend's family.
 	spec   *service.Service
 	slices []*service.Slice
-	// doubt is set when nothing can be concluded, whatever the rules do.
-	doubt Doubt
+	// whyUnknown is set when nothing can be concluded, whatever the rules do.
+	whyUnknown WhyUnknown
 	// toNode is as in [trace.Connection].
 	toNode bool
 
 	tracer *trace.Tracer
+	others *netfilter.Plain
 	site   service.Site
 	stack  *network.Stack
 }
 
-// Doubt is why a trace can't tell whether a connection goes where it should.
-type Doubt uint8
+// WhyUnknown is why a trace can't tell whether a connection goes where it should.
+type WhyUnknown uint8
 
-// The doubts.
+// The reasons.
 const (
-	NoDoubt Doubt = iota
+	Decidable WhyUnknown = iota
 	// NoAPI leaves only the structure of the rules to be judged.
 	NoAPI
 	// FamilyUnknown means that the rules or the API could not be read whole.
@@ -61,6 +69,10 @@ const (
 	Ignored
 	// NoLocalhostRule means that nftables mode has no rule for a NodePort on localhost, where it may listen instead.
 	NoLocalhostRule
+	// Undecided means that it depends on some steps that can't be judged.
+	Undecided
+	// HeldByNode means that a program on the node takes the connection in kube-proxy's place.
+	HeldByNode
 )
 
 // Result is the judgement of a connection.
@@ -69,7 +81,7 @@ type Result uint8
 // The results.
 const (
 	Right Result = iota
-	// Unknown comes with a Doubt.
+	// Unknown comes with a WhyUnknown.
 	Unknown
 	// Blocked means that kube-proxy's rules are right, and something else on the node stops some branch.
 	Blocked
@@ -83,10 +95,10 @@ type Trace struct {
 	trace.Path
 	Origin service.Origin
 	// Asked is set when Source was given, rather than picked to stand for the origin.
-	Asked  bool
-	Result Result
-	Doubt  Doubt
-	Diff   service.Diff
+	Asked      bool
+	Result     Result
+	WhyUnknown WhyUnknown
+	Diff       service.Diff
 	// Leftover is the second ruleset, for the reason shadowed.
 	Leftover dataplane.Backend
 	// Why is set unless the result is Wrong or Unknown.
@@ -103,7 +115,7 @@ func (s *Subject) follow(client service.Client) *Trace {
 		return t
 	}
 	t := s.from(client.Origin, netip.Addr{})
-	if t.Result == Wrong || t.Result == Unknown {
+	if t.Result == Wrong || t.WhyUnknown != Decidable && t.WhyUnknown != Undecided || s.Direct {
 		return t
 	}
 	// The verdict covers every source address, and the one that the tracer picks may be among those that fare well.
@@ -158,7 +170,11 @@ func (s *Subject) localEndpoints() (addrs []netip.Addr) {
 
 // originOf tells where a client with some address is, as kube-proxy's rules would see it.
 func (s *Subject) originOf(a netip.Addr) service.Origin {
-	route, pods := s.stack.Route(network.Node, a), s.stack.Entrance(network.Pod)
+	var link *routing.Link
+	if state := s.stack.Routes(); state != nil {
+		link = state.Link(netfilter.WayFromNode(state, a).Hop.Link)
+	}
+	behindPods := link != nil && (link.PerPod || s.stack.Pods != nil && link.Name == s.stack.Pods.Interface)
 	switch {
 	case a.IsLoopback() || slices.Contains(s.site.Local, a) || s.stack.InterfaceOf(a) != "":
 		return service.FromNode
@@ -166,44 +182,52 @@ func (s *Subject) originOf(a netip.Addr) service.Origin {
 		if slices.ContainsFunc(s.site.PodCIDRs, func(p netip.Prefix) bool { return p.Contains(a) }) {
 			return service.FromPod
 		}
-	case route.PerPod || pods != nil && route.Interface == pods.Interface || slices.Contains(s.localEndpoints(), a):
+	case behindPods || slices.Contains(s.localEndpoints(), a):
 		return service.FromPod
 	}
 	return service.FromOutside
 }
 
 func (s *Subject) from(origin service.Origin, source netip.Addr) *Trace {
-	t := &Trace{Subject: s, Origin: origin, Doubt: s.doubt}
-	t.Path = s.tracer.Follow(trace.Connection{To: s.Frontend, From: origin, Source: source, ToNode: s.toNode})
+	t := &Trace{Subject: s, Origin: origin, WhyUnknown: s.whyUnknown}
+	t.Path = s.tracer.Follow(trace.Connection{
+		To: s.Frontend, From: origin, Source: source, ToNode: s.toNode, Direct: s.Direct, Others: s.others,
+	})
 	t.hideStandIns()
-	if t.Obstacle != nil && t.Doubt != FamilyUnknown {
-		t.Doubt = Untraceable
+	if t.Obstacle != nil && t.WhyUnknown != FamilyUnknown {
+		t.WhyUnknown = Untraceable
 	}
-	switch t.Doubt {
-	case NoDoubt:
-		t.Diff = service.CompareOne(s.question, origin, t.Source, t.Outcome, s.site)
+	switch t.WhyUnknown {
+	case Decidable:
+		if !s.Direct {
+			t.Diff = service.CompareOne(s.question, origin, t.Source, t.Outcome, s.site)
+		}
 	case NoAPI, NoService:
 	default:
-		if t.Result = Unknown; t.Doubt == FamilyUnknown && s.Backend == dataplane.BackendNone {
-			t.Steps, t.Ends = nil, nil // with no rules to go by, it can't be said that nothing happens
+		if t.Result = Unknown; t.WhyUnknown == FamilyUnknown && s.Backend == dataplane.BackendNone {
+			t.Steps, t.Ends, t.Undecided = nil, nil, nil // with no rules to go by, it can't be said that nothing happens
 		}
 		return t
 	}
 	for _, m := range s.mismatches {
 		// Neither of these shows in the outcome: the first is another ruleset's doing, and the second has no want.
-		if t.Diff.Reason == "" && (m.Reason == service.Shadowed || t.Doubt == NoAPI && m.Got.Equal(t.Outcome)) {
+		if t.Diff.Reason == "" && (m.Reason == service.Shadowed || t.WhyUnknown == NoAPI && m.Got.Equal(t.Outcome)) {
 			t.Diff, t.Leftover = m.Diff, m.Leftover
 		}
 	}
 	switch {
 	case t.Diff.Reason != "":
 		t.conclude(t.Diff)
-	case t.Doubt != NoService && slices.ContainsFunc(t.Ends, func(e trace.End) bool { return e.Block != nil }):
+	case t.WhyUnknown != NoService && t.Stopped:
 		t.Result = Blocked
-	case t.Doubt != NoDoubt:
+	case t.WhyUnknown != Decidable:
 		t.Result = Unknown
+	case len(t.Undecided) > 0:
+		t.Result, t.WhyUnknown = Unknown, Undecided
+	case t.HeldByNode:
+		t.Result, t.WhyUnknown = Unknown, HeldByNode
 	}
-	if t.Doubt == NoDoubt && t.Result != Wrong {
+	if t.WhyUnknown == Decidable && t.Result != Wrong {
 		t.Why = t.rationale()
 	}
 	return t
@@ -212,6 +236,9 @@ func (s *Subject) from(origin service.Origin, source netip.Addr) *Trace {
 // conclude makes the result Wrong.
 func (t *Trace) conclude(diff service.Diff) {
 	t.Result, t.Diff, t.Why = Wrong, diff, Rationale{}
+	if t.WhyUnknown == Undecided {
+		t.WhyUnknown = Decidable
+	}
 	t.hasWrongBranch = slices.ContainsFunc(t.Ends, func(e trace.End) bool { return !t.rulesAreRight(e) })
 	t.addGaps()
 }
@@ -229,6 +256,10 @@ func (t *Trace) hideStandIns() {
 		}
 	}
 	t.Steps = kept
+	for i, step := range t.Undecided {
+		t.Undecided[i] = index[step]
+	}
+	t.Undecided = slices.DeleteFunc(t.Undecided, func(step int) bool { return step == hidden })
 	for i, e := range t.Ends {
 		for j, step := range e.Steps {
 			e.Steps[j] = index[step]

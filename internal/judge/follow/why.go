@@ -30,6 +30,8 @@ const (
 	NotServed
 	// NotOnLocalhost means that nftables mode rejects a NodePort on localhost.
 	NotOnLocalhost
+	// NotStopped is for a connection made straight to an endpoint.
+	NotStopped
 )
 
 // Rationale is why a right outcome is right.
@@ -61,6 +63,9 @@ func WhyStopped(w *service.Want, source netip.Addr, got *service.Outcome) Ration
 }
 
 func (t *Trace) rationale() Rationale {
+	if t.Direct {
+		return Rationale{Ground: NotStopped}
+	}
 	if len(t.question.Wants) == 0 || t.spec == nil {
 		return Rationale{}
 	}

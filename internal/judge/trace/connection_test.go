@@ -2,13 +2,15 @@ package trace
 
 import (
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
-	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/routing"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
@@ -119,7 +121,7 @@ func TestForwardWeightsAndHealthPort(t *testing.T) {
 		{name: "no jump", edits: drop + "-D FORWARD -j KUBE-FORWARD", want: "forward: near near/lb web web/lb web/np"},
 		{
 			name: "a drop of its own", edits: "filter -I KUBE-FORWARD -d 10.244.2.5/32 -j DROP",
-			want: "forward: web web/lb web/np",
+			want: "forward: near near/lb web web/lb web/np", // near's replies to that address are dropped too
 		},
 		{
 			name: "a drop of its own for the endpoints' port", edits: "filter -I KUBE-FORWARD -p tcp --dport 8080 -j DROP",
@@ -213,68 +215,164 @@ func TestFirewalls(t *testing.T) {
 		{
 			name:   "a wildcard for every pod's interface",
 			edits:  "filter -I FORWARD -i cali+ -m state --state NEW -j DROP\nfilter -I FORWARD -o cali1+ -j DROP",
-			change: func(n *node) { n.stack.Pods = &network.Entrance{Interface: "cali1a2b", PerPod: true} },
+			change: (*node).routePods,
 			want:   "firewall from pods at filter FORWARD 2: near near/lb web web/lb web/np",
 		},
 		{
 			name: "one pod's interface", edits: "filter -I FORWARD -i cali1a2b -j DROP",
-			change: func(n *node) { n.stack.Pods = &network.Entrance{Interface: "cali1a2b", PerPod: true} },
+			change: (*node).routePods,
 		},
 	})
 }
 
 func TestAnInterfaceGivenByIndex(t *testing.T) {
-	// Another table drops whatever is forwarded, but for what leaves by interface 7.
-	withIndexes := func(indexes map[string]uint32) func(*node) {
+	// Another table drops whatever is forwarded, but for what leaves by one interface.
+	withIndexes := func(index routing.LinkIndex, known bool) func(*node) {
 		return func(n *node) {
 			text := "*filter\n:FORWARD DROP [0:0]\n-A FORWARD -m state --state ESTABLISHED -j ACCEPT\n" +
 				"-A FORWARD -o placeholder -j ACCEPT\nCOMMIT\n"
 			table := tablesOf(n.t, text)[0]
 			table.ID = ruleset.TableID{Name: "other"}
-			table.Chains.Get("FORWARD").Rules[1].Terms[0] = ruleset.OnInterface{Index: 7, Out: true}
-			n.more, n.stack.Indexes = append(n.more, table), indexes
+			table.Chains.Get("FORWARD").Rules[1].Terms[0] = ruleset.OnInterface{Index: uint32(index), Out: true}
+			if n.more = append(n.more, table); !known {
+				saved(n)
+			}
 		}
 	}
 	runScenarios(t, dataplane.BackendLegacy, []scenario{
-		{name: "unknown", change: withIndexes(nil)},
-		{name: "the bridge", change: withIndexes(map[string]uint32{"cni0": 7, "eth1": 8})},
-		{name: "another", change: withIndexes(map[string]uint32{"cni0": 8, "eth1": 7}), want: `
+		{name: "unknown", change: withIndexes(eth1, false)},
+		{name: "the bridge", change: withIndexes(cni0, true)},
+		{name: "another", change: withIndexes(eth1, true), want: `
 			firewall from outside at other FORWARD 0: near/lb
 			firewall from pods at other FORWARD 0: near near/lb`},
 	})
 }
 
 func TestHostSettings(t *testing.T) {
-	blackhole := func(first string) network.Span {
-		return network.Span{First: addr(first), Route: network.Route{Kind: network.Blackhole}}
+	// The replies of local pods leave by a second interface.
+	secondExit := func(n *node) {
+		back := via("0.0.0.0/0", eth1, "172.16.0.2")
+		back.Table = 100
+		n.route(back)
+		n.stack.Routing.Rules = []routing.Rule{
+			{Table: routing.LocalTable}, {From: prefixes("10.244.1.0/24")[0], To: prefixes("198.51.100.0/24")[0], Table: 100},
+			{Table: routing.MainTable},
+		}
+	}
+	everyReply := func(n *node) {
+		secondExit(n)
+		n.route(routing.Route{Table: 100, To: prefixes("10.0.0.0/8")[0], Kind: routing.Throw})
+		n.stack.Routing.Rules[1].To = netip.Prefix{}
+	}
+	filter := func(mode routing.RPFilter, change func(*node)) func(*node) {
+		return func(n *node) {
+			change(n)
+			n.link(eth0).RPFilter = mode
+		}
 	}
 	runScenarios(t, dataplane.BackendLegacy, []scenario{
 		{
-			name: "forwarding off for the outside", change: func(n *node) { n.stack.Outside.ForwardingOff = "eth0" },
-			want: "forwarding_off from outside eth0: near/lb web/lb",
+			name: "forwarding off for the outside", change: func(n *node) { n.link(eth0).Forwards = false },
+			want: "forwarding_off from outside net.ipv4.conf.eth0.forwarding: near/lb web/lb",
 		},
 		{
-			name:   "forwarding off on a bridge that has an endpoint",
-			change: func(n *node) { n.stack.Pods.ForwardingOff = "cni0" },
+			name:   "forwarding off on the bridge",
+			change: func(n *node) { n.link(cni0).Forwards = false },
+			want: `forwarding_off from outside net.ipv4.conf.cni0.forwarding: near/lb
+				forwarding_off from pods net.ipv4.conf.cni0.forwarding: near near/lb web web/lb web/np`,
 		},
 		{
-			name:   "forwarding off where replies arrive",
-			change: func(n *node) { n.stack.NotForwarding = []string{"cni0"} },
-			want:   "forwarding_off from outside net.ipv4.conf.cni0.forwarding: near/lb",
+			name: "bridge netfilter off", change: func(n *node) { n.link(cni0).CallsNetfilter = false },
+			want: "bridge_netfilter_off from pods net.bridge.bridge-nf-call-iptables: near near/lb",
 		},
 		{
-			name: "bridge netfilter off", change: func(n *node) { n.stack.Pods.BridgeNetfilterOff = "call-iptables" },
-			want: "bridge_netfilter_off from pods call-iptables: near near/lb",
+			name: "a blackhole over the Service range", change: func(n *node) { n.route(blackhole("10.96.0.0/16")) },
+			want: "no_route from the node: api near web",
 		},
 		{
-			name:   "a blackhole over the Service range",
-			change: func(n *node) { n.stack.FromNode = routes(blackhole("10.96.0.0")) },
-			want:   "no_route from the node: api near web",
+			name: "a blackhole over a local pod", change: func(n *node) { n.route(blackhole("10.244.1.6/32")) },
+			want: `no_route from outside: near/lb
+				no_route from pods: near near/lb
+				no_route from the node: near near/lb`,
+		},
+		{name: "a blackhole that a routing rule leads past", change: func(n *node) {
+			pods := via("10.244.1.6/32", cni0, "")
+			pods.Table = 100
+			n.route(pods, blackhole("10.244.1.6/32"))
+			n.stack.Routing.Rules = []routing.Rule{
+				{Table: routing.LocalTable}, {From: prefixes("0.0.0.0/1")[0], Table: 100},
+				{From: prefixes("128.0.0.0/1")[0], Table: 100}, {Table: routing.MainTable},
+			}
+		}},
+		{
+			name: "replies by another interface, and strict rp_filter", change: filter(routing.RPFilterStrict, everyReply),
+			want: "reverse_path from outside net.ipv4.conf.eth0.rp_filter: near/lb",
+		},
+		{name: "the same, with loose rp_filter", change: filter(routing.RPFilterLoose, everyReply)},
+		{name: "the same for only some clients", change: filter(routing.RPFilterStrict, secondExit)},
+	})
+}
+
+func TestBlocksInEveryHook(t *testing.T) {
+	const notrack = " -j CT --notrack"
+	const output = "filter -P OUTPUT DROP\nfilter -A OUTPUT -o lo -j ACCEPT\nfilter -A OUTPUT -m state --state ESTABLISHED -j ACCEPT"
+	const toPods = "near near/lb web web/lb web/np"
+	tunnel := func(n *node) {
+		vxlan := routing.Link{Index: 9, Name: "flannel.1", Forwards: true, Tunnel: &routing.Tunnel{Protocol: inet.UDP, Port: 8472}}
+		n.stack.Routing.Links = append(n.stack.Routing.Links, vxlan)
+		n.stack.Routing.Neighbours = []routing.Neighbour{{Link: 9, Addr: addr("10.244.2.0"), Remote: addr("192.0.2.11")}}
+		n.route(via("10.244.2.0/24", 9, "10.244.2.0"))
+		n.text = regexp.MustCompile(".*-j KUBE-SEP-HERE\n").ReplaceAllString(n.text, "")
+		n.slices["web"].Endpoints = n.slices["web"].Endpoints[1:]
+	}
+	const input = "filter -A INPUT -m state --state ESTABLISHED -j ACCEPT\nfilter -A INPUT -p tcp -j ACCEPT\nfilter -P INPUT DROP\n"
+	runScenarios(t, dataplane.BackendLegacy, []scenario{
+		{name: "behind --syn", edits: "filter -I FORWARD -p tcp -m tcp --tcp-flags FIN,SYN,RST,ACK SYN -j REJECT", want: `
+			firewall from outside at filter FORWARD 1: near/lb web/lb
+			firewall from pods at filter FORWARD 1: ` + toPods},
+		{
+			name: "a chain behind the pod range", edits: "filter -I FORWARD -s 10.244.0.0/14 -p tcp -j OTHER\nfilter -A OTHER -j LOG\nfilter -A OTHER -j DROP",
+			want: "firewall from outside at filter OTHER 2: near/lb web/lb\nfirewall from pods at filter OTHER 2: " + toPods,
+		},
+		{name: "the output policy", edits: output, want: "firewall from the node at filter OUTPUT 0: api near near/lb web web/lb"},
+		{
+			name: "the ACK alone", edits: "mangle -A FORWARD -i cni0 -p tcp -m tcp --tcp-flags SYN,ACK ACK -j DROP",
+			want: "firewall from pods at mangle FORWARD 1: " + toPods,
 		},
 		{
-			name:   "a blackhole over the local pods",
-			change: func(n *node) { n.stack.FromPods = routes(blackhole("10.244.1.1")) },
-			want:   "no_route from pods: near near/lb",
+			name: "ahead of the DNAT", edits: "raw -A PREROUTING -i cni0 -p tcp -m tcp --tcp-flags SYN,ACK SYN -j DROP",
+			want: "firewall from pods at raw PREROUTING 1: api near web",
+		},
+		{name: "NodePorts closed ahead of the DNAT", edits: "raw -A PREROUTING -p tcp -m tcp --dport 30000:31000 -j DROP"},
+		{name: "NodePorts closed after it", edits: "filter -I FORWARD -p tcp -m conntrack --ctorigdstport 30000:32767 -j DROP"},
+		{name: "one Service closed", edits: "raw -A PREROUTING -d 10.96.0.2/32 -j DROP"},
+		{name: "a range that only a load balancer is in", edits: "raw -A PREROUTING -d 203.0.113.0/24 -j DROP"},
+		{name: "one pod marked for a drop", edits: `
+			mangle -A FORWARD -d 10.244.1.6/32 -j MARK --set-xmark 0x1/0x1
+			filter -I FORWARD -m mark --mark 0x1/0x1 -j DROP`},
+		{name: "pods untracked", edits: "raw -A PREROUTING -i cni0" + notrack, want: `
+			untracked from outside at raw PREROUTING 1: near/lb
+			untracked from pods at raw PREROUTING 1: api near web web/np
+			untracked from the node at raw PREROUTING 1: near near/lb`},
+		{
+			name: "a zone for one direction", edits: "raw -A PREROUTING -i eth0 -j CT --zone 1",
+			want: "untracked from outside at raw PREROUTING 1: near/lb web/lb",
+		},
+		{
+			name: "one Service untracked", edits: "raw -A PREROUTING -d 10.96.0.2/32" + notrack,
+			want: "untracked from pods at raw PREROUTING 1: web",
+		},
+		{name: "a cache that holds the address", edits: "raw -A PREROUTING -d 10.96.0.2/32" + notrack, change: func(n *node) {
+			n.route(routing.Route{Table: routing.LocalTable, To: prefixes("10.96.0.2/32")[0], Kind: routing.Local})
+		}},
+		{name: "a tunnel's port admitted", edits: input + "filter -A INPUT -p udp -m udp --dport 8472 -j ACCEPT", change: tunnel},
+		{name: "a tunnel's port closed", edits: input, change: tunnel, want: `
+			firewall from outside at filter INPUT 0 flannel.1: web/lb
+			firewall from pods at filter INPUT 0 flannel.1: web web/lb web/np
+			firewall from the node at filter INPUT 0 flannel.1: web web/lb web/np`},
+		{
+			name: "a mark that a program may have set", edits: "filter -I FORWARD -m mark ! --mark 0x1000000/0x1000000 -j DROP",
+			change: func(n *node) { n.link(eth0).Programs, n.link(veth0).Programs = true, true },
 		},
 	})
 }
@@ -372,8 +470,8 @@ func TestIPVS(t *testing.T) {
 			change: func(n *node) { n.config.ClusterCIDRs = nil },
 		},
 		{
-			name: "bridge netfilter off", change: func(n *node) { n.stack.Pods.BridgeNetfilterOff = "call-iptables" },
-			want: "bridge_netfilter_off from pods call-iptables: near near/lb",
+			name: "bridge netfilter off", change: func(n *node) { n.link(cni0).CallsNetfilter = false },
+			want: "bridge_netfilter_off from pods net.bridge.bridge-nf-call-iptables: near near/lb",
 		},
 		{name: "just half a share", change: weights(1, 3)},
 		{name: "under half a share", change: weights(1, 4), want: "weights: web"},
@@ -393,7 +491,7 @@ func TestIPVS(t *testing.T) {
 			want: "forward: near near/lb web web/lb web/np",
 		},
 		{name: "an input rule", edits: "filter -I INPUT -i cni0 -m state --state NEW -j DROP", want: `
-			firewall from pods at filter INPUT 1: api near near/lb web web/np`},
+			firewall from pods at filter INPUT 1: api near web`},
 		{name: "NodePorts on a load balancer's address", change: func(n *node) {
 			n.config.NodePortCIDRs = append(prefixes("192.0.2.0/24"), prefixes("203.0.113.0/24")...)
 			n.stack.Bound = []netip.Addr{addr("10.96.0.2"), addr("203.0.113.2"), addr("203.0.113.3")}
@@ -422,7 +520,7 @@ COMMIT
 	for primary, want := range shadowed {
 		n := newNode(t, dataplane.BackendIPVS)
 		n.text, n.backend = leftover, primary
-		tracer := New(dataplane.BackendLegacy, n.site())
+		tracer := New(dataplane.BackendLegacy, n.site(), nil)
 		tracer.Update(n.tables(), func(service.Frontend) {})
 		var wrong []string
 		for _, to := range []string{"10.96.0.2:80", "192.0.2.10:30002"} {

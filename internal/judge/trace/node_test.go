@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"math"
 	"net/netip"
 	"os"
 	"regexp"
@@ -15,6 +16,7 @@ import (
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/routing"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kernel/ipset"
 	"proxyhealth_exporter/internal/read/kernel/ipvs"
@@ -48,19 +50,61 @@ type node struct {
 	slices   map[string]*service.Slice
 }
 
-func routes(more ...network.Span) network.Routes {
-	span := func(first string, kind network.RouteKind, name, source string) network.Span {
-		return network.Span{First: addr(first), Route: network.Route{Kind: kind, Interface: name, Source: addr(source)}}
+// The node's interfaces.
+const (
+	eth0 routing.LinkIndex = iota + 2
+	eth1
+	cni0
+	veth0
+)
+
+func newRouting() *routing.State {
+	s := &routing.State{Links: []routing.Link{
+		{Index: routing.Loopback, Name: "lo"}, {Index: eth0, Name: "eth0", Forwards: true},
+		{Index: eth1, Name: "eth1", Forwards: true},
+		{Index: cni0, Name: "cni0", Kind: "bridge", Forwards: true, CallsNetfilter: true},
+		{Index: veth0, Name: "veth0", Kind: "veth", Master: cni0, Hairpin: true, Forwards: true},
+	}}
+	for i, text := range []string{"192.0.2.10/24", "172.16.0.1/24", "10.244.1.1/24"} {
+		own, hops := netip.MustParsePrefix(text), []routing.Hop{{Link: eth0 + routing.LinkIndex(i)}}
+		s.Addresses = append(s.Addresses, routing.Address{Prefix: own, Link: hops[0].Link})
+		s.Routes = append(s.Routes,
+			routing.Route{Table: routing.MainTable, To: own.Masked(), Kind: routing.Unicast, Hops: hops},
+			routing.Route{Table: routing.LocalTable, To: netip.PrefixFrom(own.Addr(), 32), Kind: routing.Local, Hops: hops})
 	}
-	all := append(network.Routes{
-		span("0.0.0.0", network.Unicast, "eth0", "192.0.2.10"), span(
-			"10.244.1.0", network.Unicast, "cni0", "10.244.1.1"),
-		span("10.244.2.0", network.Unicast, "eth1", "172.16.0.1"), span(
-			"10.245.0.0", network.Unicast, "eth0", "192.0.2.10"),
-		span("192.0.2.10", network.Local, "", "192.0.2.10"), span("192.0.2.11", network.Unicast, "eth0", "192.0.2.10"),
-	}, more...)
-	slices.SortStableFunc(all, func(a, b network.Span) int { return a.First.Compare(b.First) })
-	return all
+	s.Routes = append(s.Routes, via("0.0.0.0/0", eth0, "192.0.2.1"), via("10.244.0.0/16", eth1, "172.16.0.2"))
+	routing.SortRoutes(s.Routes)
+	return s
+}
+
+// via returns a route of the main table. gateway may be empty.
+func via(to string, link routing.LinkIndex, gateway string) routing.Route {
+	hop := routing.Hop{Link: link}
+	hop.Gateway, _ = netip.ParseAddr(gateway)
+	return routing.Route{Table: routing.MainTable, To: prefixes(to)[0], Kind: routing.Unicast, Hops: []routing.Hop{hop}}
+}
+
+func blackhole(to string) routing.Route {
+	return routing.Route{Table: routing.MainTable, To: prefixes(to)[0], Kind: routing.Blackhole}
+}
+
+// link returns an interface for a test to change.
+func (n *node) link(index routing.LinkIndex) *routing.Link { return n.stack.Routing.Link(index) }
+
+// route adds routes, ahead of those that tie with them.
+func (n *node) route(routes ...routing.Route) {
+	n.stack.Routing.Routes = slices.Concat(routes, n.stack.Routing.Routes)
+	routing.SortRoutes(n.stack.Routing.Routes)
+}
+
+// routePods gives each pod an interface and a route of its own, as Calico does.
+func (n *node) routePods() {
+	for i, pod := range []string{"10.244.1.2", "10.244.1.5", "10.244.1.6"} {
+		link := routing.Link{Index: veth0 + 1 + routing.LinkIndex(i), Name: "cali1a2" + string(rune('b'+i)), PerPod: true, Forwards: true}
+		n.stack.Routing.Links = append(n.stack.Routing.Links, link)
+		n.route(via(pod+"/32", link.Index, ""))
+	}
+	n.stack.Pods = &network.Entrance{Interface: "cali1a2b", PerPod: true, Client: addr("10.244.1.2")}
 }
 
 func newNode(t testing.TB, backend dataplane.Backend) *node {
@@ -73,10 +117,10 @@ func newNode(t testing.TB, backend dataplane.Backend) *node {
 		slices: map[string]*service.Slice{},
 		config: &service.ProxyConfig{DetectLocal: service.DetectClusterCIDR, ClusterCIDRs: prefixes("10.244.0.0/16")},
 		stack: &network.Stack{
-			Own:      []network.Address{{Addr: addr("192.0.2.10"), Interface: "eth0"}},
-			Pods:     &network.Entrance{Interface: "cni0", Bridge: true, Client: addr("10.244.1.2")},
-			Outside:  &network.Entrance{Interface: "eth0"},
-			FromNode: routes(), FromPods: routes(), FromOutside: routes(),
+			Own:     []network.Address{{Addr: addr("192.0.2.10"), Interface: "eth0"}},
+			Pods:    &network.Entrance{Interface: "cni0", Bridge: true, Client: addr("10.244.1.2")},
+			Outside: &network.Entrance{Interface: "eth0"},
+			Routing: newRouting(),
 		},
 	}
 	n.addService("api", "10.96.0.1", "", "192.0.2.10")
@@ -202,7 +246,8 @@ func (n *node) host() *network.Host {
 	if n.stack == nil {
 		return nil
 	}
-	stack := *n.stack
+	stack, state := *n.stack, *n.stack.Routing
+	stack.Routing, state.Links = &state, slices.Clone(state.Links)
 	return &network.Host{IPv4: &stack}
 }
 
@@ -216,10 +261,16 @@ func (n *node) site() service.Site {
 }
 
 func (n *node) tracer() *Tracer {
-	t := New(n.backend, n.site())
-	t.UseHost(n.host(), func(service.Frontend) {})
-	t.Update(n.tables(), func(service.Frontend) {})
+	t := New(n.backend, n.site(), nil)
+	n.update(t, func(service.Frontend) {})
 	return t
+}
+
+// update brings a tracer up to the node's present state.
+func (n *node) update(t *Tracer, changed func(service.Frontend)) {
+	t.UseHost(n.host(), changed)
+	t.Update(n.tables(), changed)
+	t.Check(math.MaxInt, changed)
 }
 
 func (n *node) wants() map[service.Frontend][]*service.Want {
@@ -260,7 +311,7 @@ func (n *node) findings() string {
 			add(string(d.Reason) + place(d.ForeignRule))
 		}
 		for _, b := range service.Blocks(row.Actual, w[0].Kind) {
-			add(strings.TrimSpace(fmt.Sprintf("%s from %v%s %s", b.Cause, b.Origin, place(b.Rule), b.Setting)))
+			add(strings.TrimSpace(fmt.Sprintf("%s from %v%s %s", b.Cause, b.Origin, place(b.Rule), b.Setting+b.Tunnel)))
 		}
 		if row.Actual.CompetingDNAT != nil {
 			add("rival" + place(*row.Actual.CompetingDNAT))

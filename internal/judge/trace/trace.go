@@ -13,6 +13,7 @@ import (
 	"iter"
 	"maps"
 	"net/netip"
+	"slices"
 
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"

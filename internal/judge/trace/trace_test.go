@@ -2,6 +2,7 @@ package trace
 
 import (
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"net/netip"
 	"os"
@@ -33,15 +34,16 @@ func tablesOf(t testing.TB, text string) []*ruleset.Table {
 	return dumps[0].Tables
 }
 
-func traced(tables []*ruleset.Table) *Tracer {
-	t := New(dataplane.BackendOf(tables[0].ID), testSite())
+func tracerOf(tables []*ruleset.Table) *Tracer {
+	t := New(dataplane.BackendOf(tables[0].ID), testSite(), nil)
 	t.Update(tables, func(service.Frontend) {})
+	t.Check(math.MaxInt, func(service.Frontend) {})
 	return t
 }
 
-// oneService is a nat table in which 10.96.0.1:80 goes to two endpoints, with
+// withOneService is a nat table in which 10.96.0.1:80 goes to two endpoints, with
 // extra rules ahead of the jump from the hook and at the top of the Service's chain.
-func oneService(ahead, inside string) string {
+func withOneService(ahead, inside string) string {
 	return `*nat
 :PREROUTING ACCEPT [0:0]
 :OUTPUT ACCEPT [0:0]
@@ -92,7 +94,7 @@ func TestWhatTakesTraffic(t *testing.T) {
 		{name: "a rule that can't be judged", ahead: "-A PREROUTING -m set --match-set s dst" + steal, outside: normal},
 		{
 			name:  "a rule behind one that can't be judged",
-			ahead: "-A PREROUTING -j OTHER\n-A OTHER -i lo -j RETURN\n-A OTHER" + steal, outside: normal,
+			ahead: "-A PREROUTING -j OTHER\n-A OTHER -m time -j RETURN\n-A OTHER" + steal, outside: normal,
 		},
 		{name: "an accept", ahead: "-A PREROUTING -j ACCEPT", outside: "[]"},
 		{name: "an unknown test with no effect", inside: "-A KUBE-SVC-A -m limit --limit 1/s -j LOG", outside: normal},
@@ -100,11 +102,11 @@ func TestWhatTakesTraffic(t *testing.T) {
 			name: "an unknown test", inside: "-A KUBE-SVC-A -m time --weekdays Mon -j RETURN", outside: normal,
 			obstacle: "match time in rule 1 of chain KUBE-SVC-A",
 		},
-		{name: "an unknown target", inside: "-A KUBE-SVC-A -j NFQUEUE", outside: normal, obstacle: "target NFQUEUE"},
+		{name: "an unknown target", inside: "-A KUBE-SVC-A -j NFQUEUE", outside: "[]", obstacle: "a queue"},
 		{name: "a loop", inside: "-A KUBE-SVC-A -j KUBE-SERVICES", outside: "[]", obstacle: "a loop of jumps"},
 	}
 	for _, c := range cases {
-		a := traced(tablesOf(t, oneService(c.ahead,
+		a := tracerOf(tablesOf(t, withOneService(c.ahead,
 			c.inside))).Peek(service.Frontend{Addr: netip.MustParseAddr("10.96.0.1"), Port: 80,
 			Protocol: inet.TCP}).Actual
 		show := func(o *service.Outcome) string {
@@ -196,7 +198,7 @@ func TestUpdatesGiveWhatAFreshTraceGives(t *testing.T) {
 	for seed := range uint64(12) {
 		r := rand.New(rand.NewPCG(seed, 0))
 		nat, filter := captured(t)
-		tracer := traced([]*ruleset.Table{nat.read(t), filter.read(t)})
+		tracer := tracerOf([]*ruleset.Table{nat.read(t), filter.read(t)})
 		var census Census
 		for step := range 25 {
 			before := map[service.Frontend]*service.Actual{}
@@ -207,8 +209,9 @@ func TestUpdatesGiveWhatAFreshTraceGives(t *testing.T) {
 			tables := []*ruleset.Table{nat.read(t), filter.read(t)}
 			reported := map[service.Frontend]bool{}
 			tracer.Update(tables, func(fe service.Frontend) { reported[fe] = true })
+			tracer.Check(math.MaxInt, func(fe service.Frontend) { reported[fe] = true })
 
-			fresh := traced(tables)
+			fresh := tracerOf(tables)
 			for fe, row := range tracer.Rows() {
 				if want := fresh.Row(fe); !want.Actual.Identical(row.Actual) || want.Declared != row.Declared {
 					t.Fatalf(
@@ -230,7 +233,7 @@ func TestUpdatesGiveWhatAFreshTraceGives(t *testing.T) {
 
 func TestAShuffledDispatchChainRetracesNothing(t *testing.T) {
 	nat, filter := captured(t)
-	tracer := traced([]*ruleset.Table{nat.read(t), filter.read(t)})
+	tracer := tracerOf([]*ruleset.Table{nat.read(t), filter.read(t)})
 	before := map[service.Frontend]*service.Actual{}
 	for fe, row := range tracer.Rows() {
 		before[fe] = row.Actual
@@ -253,11 +256,11 @@ func FuzzTrace(f *testing.F) {
 	f.Add(
 		"-A OUTPUT -j REDIRECT", "-A KUBE-SVC-A -s 255.255.255.255 -m recent --rcheck --name x -j KUBE-SERVICES\n-A KUBE-SVC-A ! -s ::1 -j DROP")
 	f.Fuzz(func(t *testing.T, ahead, inside string) {
-		dumps, err := iptsave.ParseDumps(oneService(ahead, inside))
+		dumps, err := iptsave.ParseDumps(withOneService(ahead, inside))
 		if err != nil || len(dumps[0].Tables) == 0 {
 			return
 		}
-		tracer := traced(dumps[0].Tables)
+		tracer := tracerOf(dumps[0].Tables)
 		tracer.Fault(dataplane.Find(dataplane.BackendLegacy, inet.IPv4, dumps[0].Tables), false)
 		(&Census{}).Update(dumps[0].Tables[0])
 		for fe, row := range tracer.Rows() {

@@ -88,6 +88,13 @@ func unblockText(family inet.Family, p remedy.Problem) string {
 		return "the node's firewall stops the traffic. Decide which of the blocked connections should pass, and admit " +
 			"only those, behind any network policy, in the program that wrote the rule. Accepting all translated " +
 			"connections would also open ports that are closed on purpose"
+	case b.Cause == service.CauseUntracked:
+		return "a rule keeps Service traffic from conntrack, and kube-proxy can't translate what isn't tracked. Decide " +
+			"which traffic the rule is meant for, and narrow it to that in the program that wrote it"
+	case b.Cause == service.CauseReversePath:
+		return "the kernel drops packets that come by another interface than their replies would take. Look at " +
+			"`ip rule` and `ip route show table all`, and decide whether to send the replies back the same way, or to " +
+			"set " + b.Setting + " to 2. The higher of that and net.ipv4.conf.all.rp_filter counts"
 	case b.Cause == service.CauseNoRoute:
 		return "a route is missing, or is a blackhole that a VPN or the CNI may need. Look at `ip route show table all` " +
 			"and `ip rule`, and decide which route to add or remove. The node needs one that covers the Service range, " +

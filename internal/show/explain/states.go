@@ -213,6 +213,9 @@ func Warning(r *report.Report, f *report.Family, w report.Warning) string {
 			", which has the same priority as kube-proxy's rules"
 	case report.UnreachableEndpoint:
 		return unreachableText(f.Unreachable)
+	case report.HairpinOff:
+		return fmt.Sprintf("hairpin mode is off on %s of the pods' bridge, such as %s, so an endpoint behind one "+
+			"can't reach itself through its Service", count(n, "port", "ports"), f.WithoutHairpin[0])
 	case report.HealthCheckClosed:
 		return count(n, "healthCheckNodePort is", "healthCheckNodePorts are") + " closed by " + ruleName(r, f.ClosedBy)
 	}

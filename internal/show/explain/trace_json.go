@@ -8,6 +8,8 @@ import (
 
 	"proxyhealth_exporter/internal/judge/follow"
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/show/ruletext"
 )
 
@@ -27,6 +29,7 @@ type traceItem struct {
 	Description string         `json:"description"`
 	Steps       []stepItem     `json:"steps"`
 	Outcomes    []outcomeItem  `json:"outcomes"`
+	Undecided   []stepItem     `json:"undecided"`
 }
 
 type stepItem struct {
@@ -41,6 +44,8 @@ type stepItem struct {
 	Handle   uint64  `json:"handle,omitempty"`
 	Share    float64 `json:"share"`
 	Reply    bool    `json:"reply,omitempty"`
+	Packet   string  `json:"packet,omitempty"`
+	Tunnel   bool    `json:"tunnel,omitempty"`
 	Assumed  string  `json:"assumed,omitempty"`
 	Wrong    bool    `json:"wrong,omitempty"`
 }
@@ -79,31 +84,34 @@ func (w *traceWords) item(t *follow.Trace) traceItem {
 		Family: t.Family().String(), From: originFlag(t.Origin), To: frontendName(t.Frontend),
 		Service: t.Service.String(), PortName: t.PortName, Origin: originFlag(t.Origin), Source: t.Source,
 		Reason: t.Diff.Reason, Description: w.conclusion(t), Steps: []stepItem{}, Outcomes: []outcomeItem{},
+		Undecided: []stepItem{},
 	}
 	if t.Asked {
 		item.From = t.Source.String()
 	}
 	if t.Known {
-		item.Kind = t.Kind.String()
+		item.Kind = kindName(t)
 	}
 	if t.Result != follow.Unknown {
 		item.Correct = new(t.Result == follow.Right)
 	}
 	for _, s := range t.Steps {
-		item.Steps = append(item.Steps, stepItem{
-			Backend: string(toolName(w.Report, s.Rule.Table)), Table: s.Rule.Table.Name,
-			Chain: s.Rule.Chain, Hook: s.Hook.String(),
-			Rule: w.rule(s), Element: element(s), Action: stepAction(s), Position: s.Rule.Position,
-			Handle: s.Rule.Handle,
-			Share:  s.Share, Reply: s.Reply, Assumed: assumption(s),
-		})
+		item.Steps = append(item.Steps, w.stepItem(t, s))
+	}
+	listed := map[[2]string]bool{}
+	for _, i := range t.Undecided { // the ways of one guess are listed once
+		s := item.Steps[i]
+		if key := [2]string{s.Chain, s.Rule}; !listed[key] {
+			s.Action, s.Assumed = ruleAction(t.Steps[i]), t.Steps[i].Assumed
+			listed[key], item.Undecided = true, append(item.Undecided, s)
+		}
 	}
 	for _, e := range t.Ends {
 		outcome := outcomeItem{
 			Verdict: verdictWord(e.Verdict), Endpoint: e.Endpoint, Masquerade: e.Masquerade, Share: e.Share,
 			RealServer: realServer(t, e), Steps: append([]int{}, e.Steps...),
 		}
-		if t.Doubt == follow.NoDoubt {
+		if t.KnowsWants() && e.Verdict != 0 {
 			outcome.Wanted = new(t.Wanted(e))
 		}
 		if e.Block != nil {
@@ -117,8 +125,21 @@ func (w *traceWords) item(t *follow.Trace) traceItem {
 	return item
 }
 
+func (w *traceWords) stepItem(t *follow.Trace, s trace.Step) stepItem {
+	item := stepItem{
+		Rule: w.rule(t, s), Element: element(s), Action: stepAction(s), Position: s.Rule.Position, Handle: s.Rule.Handle,
+		Share: s.Share, Reply: s.Packet == netfilter.Reply, Tunnel: s.Tunnel, Assumed: assumption(s),
+		Packet: map[netfilter.Role]string{netfilter.Ack: "ack", netfilter.Discovery: "discovery"}[s.Packet],
+	}
+	if s.Rule.Chain != "" || follow.IsGap(s) {
+		item.Backend, item.Table = string(toolName(w.Report, s.Rule.Table)), s.Rule.Table.Name
+		item.Chain, item.Hook = s.Rule.Chain, s.Hook.String()
+	}
+	return item
+}
+
 func verdictWord(v service.Verdicts) string {
 	return map[service.Verdicts]string{
-		service.Forward: "forward", service.Reject: "reject", service.Drop: "drop", service.Pass: "none",
+		service.Forward: "forward", service.Reject: "reject", service.Drop: "drop", service.Pass: "none", 0: "unknown",
 	}[v]
 }

@@ -9,8 +9,11 @@ import (
 
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/follow"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/routing"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/show/ruletext"
 )
@@ -29,15 +32,19 @@ func newTraceWords(ctx context.Context, all *follow.Traces, rules *ruletext.Book
 }
 
 // rule returns a step's line in the output of its backend's tool.
-func (w *traceWords) rule(s trace.Step) string {
+func (w *traceWords) rule(t *follow.Trace, s trace.Step) string {
 	switch {
+	case s.Route != nil:
+		return routeText(s)
+	case s.Rule.Position == 0 && s.Basis == netfilter.Guess && s.Action == nil:
+		return "[" + s.Assumed + "]"
 	case follow.IsGap(s) && s.Hook == ruleset.Postrouting:
 		return "[no rule in the postrouting hook masquerades the connection]"
 	case follow.IsGap(s):
 		return fmt.Sprintf("[nothing in the %v hook leads to kube-proxy's rules]", s.Hook)
 	case s.Rule.Table.Engine == ruleset.IPVS:
 		if _, found := s.Action.(*ruleset.Balance); found {
-			return ruletext.VirtualServer(s.Packet)
+			return ruletext.VirtualServer(keyOf(t.Frontend))
 		}
 		return "[no virtual server matches]"
 	case s.Rule.Position == 0 && (s.Action == ruleset.Drop || s.Action == ruleset.Accept):
@@ -50,6 +57,34 @@ func (w *traceWords) rule(s trace.Step) string {
 		w.lines[ref] = shorten(w.rules.Text(w.ctx, ref))
 	}
 	return w.lines[ref]
+}
+
+func keyOf(fe service.Frontend) ruleset.Key {
+	return ruleset.Key{Dst: fe.Addr, Protocol: fe.Protocol, Port: fe.Port}
+}
+
+// routeText words a routing decision as "ip route" or "ip rule" would.
+func routeText(s trace.Step) string {
+	way := s.Route
+	switch {
+	case way.Rule == nil && way.Refuses():
+		return "[no route]"
+	case way.Rule == nil:
+		return "[some route]"
+	case way.Route == nil:
+		return fmt.Sprintf("[ip rule %d: %s]", way.Rule.Priority, way.Kind)
+	}
+	text := way.Route.To.String()
+	if way.Kind != routing.Unicast {
+		text = string(way.Kind) + " " + text
+	}
+	if way.Hop.Gateway.IsValid() {
+		text += " via " + way.Hop.Gateway.String()
+	}
+	if s.Interface != "" {
+		text += " dev " + s.Interface
+	}
+	return fmt.Sprintf("[ip rule %d, table %d: %s]", way.Rule.Priority, way.Route.Table, text)
 }
 
 // shorten cuts a long list in braces. What comes before the cut can still be searched for.
@@ -69,14 +104,14 @@ func element(s trace.Step) string {
 	if s.Element == nil || s.Rule.Table.Engine == ruleset.IPVS {
 		return ""
 	}
-	return ruletext.Element(s.Lookup.Fields, s.Element)
+	return ruletext.Element(s.Fields, s.Element)
 }
 
 // realServer returns the line of the server that IPVS picked for a branch, if it did.
 func realServer(t *follow.Trace, e trace.End) string {
 	for _, i := range e.Steps {
 		if b, ok := t.Steps[i].Action.(*ruleset.Balance); ok && slices.Contains(b.Servers, e.Endpoint) {
-			return ruletext.RealServer(t.Steps[i].Packet, b, slices.Index(b.Servers, e.Endpoint))
+			return ruletext.RealServer(keyOf(t.Frontend), b, slices.Index(b.Servers, e.Endpoint))
 		}
 	}
 	return ""
@@ -86,6 +121,11 @@ func stepAction(s trace.Step) string {
 	if s.Skipped {
 		return "skip"
 	}
+	return ruleAction(s)
+}
+
+// ruleAction returns what a step does when it matches.
+func ruleAction(s trace.Step) string {
 	switch a := s.Action.(type) {
 	case ruleset.Jump:
 		return "jump " + string(a)
@@ -113,7 +153,10 @@ func stepAction(s trace.Step) string {
 			ruleset.Return: "return", ruleset.Queue: "unknown",
 		}[a]
 	case nil:
-		if s.Rule.Position == 0 {
+		if s.Route != nil {
+			return "route"
+		}
+		if s.Rule.Position == 0 && s.Basis == netfilter.Known {
 			return "return"
 		}
 		return "continue"
@@ -124,12 +167,18 @@ func stepAction(s trace.Step) string {
 // assumption says what had to be assumed at a step, if anything.
 func assumption(s trace.Step) string {
 	switch {
-	case s.Assumed == "":
+	case s.Basis == netfilter.Known:
 		return ""
+	case s.Basis == netfilter.OrdinaryClient && s.Skipped:
+		return "not matched by an ordinary, first client: " + s.Assumed
+	case s.Basis == netfilter.OrdinaryClient:
+		return "matched by an ordinary, first client: " + s.Assumed
+	case s.Rule.Position == 0:
+		return "can't be judged"
 	case s.Skipped:
-		return "assumed not to match: " + s.Assumed
+		return "can't be judged, and here doesn't match: " + s.Assumed
 	}
-	return "assumed to match: " + s.Assumed
+	return "can't be judged, and here matches: " + s.Assumed
 }
 
 // listCommand returns the command that lists a rule's table.

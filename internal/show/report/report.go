@@ -59,6 +59,8 @@ type Family struct {
 	ForwardingOff string
 	// Omitted is set for a family that saved files say nothing about, while they have the other's rules.
 	Omitted bool
+	// WithoutHairpin names the ports of the pods' bridge behind which a pod can't reach itself.
+	WithoutHairpin []string
 	// Routes is filled only on request.
 	Routes []compare.Route
 }
@@ -92,7 +94,7 @@ func New(s *snapshot.Snapshot, result verdict.Result) *Report {
 		f, stack := &r.Families[family], s.Host.Of(family)
 		f.Family, f.IPFamily = result.Families[family], family
 		f.Unroutable = f.ClusterIP.IsValid() && !netfilter.NodeReaches(stack.Routes(), f.ClusterIP)
-		f.ForwardingOff = stack.ForwardingOff()
+		f.ForwardingOff, f.WithoutHairpin = stack.ForwardingOff(), stack.WithoutHairpin()
 		if s.Saved == nil {
 			f.Sources = sourcesOf(s, family)
 			continue

@@ -20,13 +20,14 @@ const (
 	AddressNotServed    Warning = "address_not_served"
 	CompetingRule       Warning = "competing_rule"
 	UnreachableEndpoint Warning = "unreachable_endpoint"
+	HairpinOff          Warning = "hairpin_off"
 )
 
 // Warnings returns every warning.
 func Warnings() []Warning {
 	return []Warning{
 		TopologyIgnored, LeftoverRules, NoRoute, ForwardingOff, StaleUDPFlows, HealthCheckClosed, AddressNotServed,
-		CompetingRule, UnreachableEndpoint,
+		CompetingRule, UnreachableEndpoint, HairpinOff,
 	}
 }
 
@@ -61,6 +62,8 @@ func (f *Family) Warning(w Warning) int {
 		return f.WithCompetingDNAT
 	case UnreachableEndpoint:
 		return len(f.Unreachable)
+	case HairpinOff:
+		return len(f.WithoutHairpin) * count(f.WithLocalPods > 0)
 	case HealthCheckClosed:
 		return f.ClosedHealthPorts
 	}

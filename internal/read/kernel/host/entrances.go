@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/node/routing"

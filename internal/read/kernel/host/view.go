@@ -34,8 +34,6 @@ type view struct {
 	forwardingOff map[ifindex]bool
 	// podLinks holds the interfaces that each lead to one pod.
 	podLinks map[ifindex]bool
-
-	spanInputs
 }
 
 func (v *view) list(ctx context.Context) (err error) {
