@@ -150,6 +150,8 @@ func (v *view) podInterfaces(outside ifindex) []arrival {
 		hop := r.Hops[0]
 		switch l := v.links[hop.Link]; {
 		case !l.toContainer || !l.up || l.master != 0:
+		case hop.Gateway.IsGlobalUnicast() && hop.Gateway != r.To.Addr():
+			uplinks[hop.Link] = true
 		case r.To.IsSingleIP() && r.To.Addr().IsGlobalUnicast():
 			arrivals = append(arrivals, arrival{hop.Link, r.To.Addr()})
 		case hop.Gateway.IsValid() || len(r.Hops) > 1:
