@@ -174,9 +174,9 @@ func (w *walk) masquerade(f *flow, to ruleset.SNAT) bool {
 	ports := Ports{to.From.Port(), to.To.Port()}
 	switch {
 	case ports.From == 0 && to.Random:
-		client.Ports = Ports{1024, 65535}
+		client.Ports, client.repicked = Ports{1024, 65535}, f.Role != Request
 	case ports.From != 0 && (to.Random || client.Ports.From < ports.From || client.Ports.To > ports.To):
-		client.Ports = ports
+		client.Ports, client.repicked = ports, f.Role != Request && ports.From != ports.To
 	}
 	f.Entry.hadNAT[ruleset.Src] = true
 	if *client != f.Entry.Original.Src {

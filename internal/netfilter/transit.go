@@ -290,7 +290,10 @@ func (w *walk) strays(f *flow) bool {
 
 // stopsLocalNet reports whether a packet is stopped for having an address of 127.0.0.0/8 on another interface.
 func (w *walk) stopsLocalNet(f *flow, on Interface, end End) bool {
-	if !end.Addr.IsLoopback() || on.isLoopback() && (f.In == Interface{} || w.family == inet.IPv6) {
+	// What the node sends may have one by loopback. IPv6 doesn't mind until the packet is on the wire.
+	sent := f.In == Interface{}
+	if !end.Addr.IsLoopback() || w.family == inet.IPv4 && sent && on.isLoopback() ||
+		w.family == inet.IPv6 && (sent || on.isLoopback()) {
 		return false
 	}
 	stopped := is(w.family == inet.IPv6 || on.Link != nil && !on.Link.RouteLocalnet)
