@@ -22,8 +22,10 @@ func (in *interpreter) act(l *level, b *branch, position int32, action ruleset.A
 		for i := range returned {
 			l.returned = in.add(l.returned, &returned[i])
 		}
-	case ruleset.DNAT, ruleset.SNAT:
+	case ruleset.DNAT:
 		in.exit(l, exit{action: action, branch: *b})
+	case ruleset.SNAT:
+		in.spreadSources(l, b, a)
 	case ruleset.DNATRange:
 		in.spread(l, b, a)
 	case *ruleset.Balance:
@@ -93,6 +95,22 @@ func (in *interpreter) spread(l *level, b *branch, r ruleset.DNATRange) {
 	for i, to := range all {
 		way := branch{b.labels, in.draw(&b.path, 1/float64(len(all)-i), uint64(i))}
 		in.exit(l, exit{action: ruleset.DNAT(to), branch: way})
+	}
+}
+
+// spreadSources follows a source NAT to each address that the kernel may pick.
+func (in *interpreter) spreadSources(l *level, b *branch, r ruleset.SNAT) {
+	count := 1
+	for addr := r.From.Addr(); addr.IsValid() && addr.Less(r.To.Addr()) && count < maxRange; addr = addr.Next() {
+		count++
+	}
+	for addr := r.From.Addr(); count > 0; addr, count = addr.Next(), count-1 {
+		way := *b
+		if count > 1 {
+			way.path = in.draw(&b.path, 1/float64(count), uint64(count))
+		}
+		r.From, r.To = netip.AddrPortFrom(addr, r.From.Port()), netip.AddrPortFrom(addr, r.To.Port())
+		in.exit(l, exit{action: r, branch: way})
 	}
 }
 

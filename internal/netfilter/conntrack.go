@@ -158,7 +158,7 @@ func (r *router) firstAddress(in Interface) netip.Addr {
 func (w *walk) masquerade(f *flow, to ruleset.SNAT) bool {
 	client := &f.Entry.Reply.Dst
 	switch {
-	case to.From.Addr().IsValid(): // a range gives one of its addresses, by a hash
+	case to.From.Addr().IsValid():
 		client.Addr, client.Any = to.From.Addr(), false
 	case w.question.RulesOnly: // which address it would be is no matter of the rules
 	case f.Out.Link != nil:

@@ -124,17 +124,17 @@ func (t *tester) number(f ruleset.Field) (_ number, has bool) {
 	case ruleset.FieldUser, ruleset.FieldGroup:
 		return anyNumber(), p.FromSocket
 	case ruleset.FieldDstType:
-		return t.routeType(p.Dst.Addr, Interface{}), true
+		return t.routeType(ruleset.Dst, Interface{}), true
 	case ruleset.FieldSrcType:
-		return t.routeType(p.Src.Addr, Interface{}), true
+		return t.routeType(ruleset.Src, Interface{}), true
 	case ruleset.FieldDstTypeOnIn:
-		return t.routeType(p.Dst.Addr, p.In), true
+		return t.routeType(ruleset.Dst, p.In), true
 	case ruleset.FieldSrcTypeOnIn:
-		return t.routeType(p.Src.Addr, p.In), true
+		return t.routeType(ruleset.Src, p.In), true
 	case ruleset.FieldDstTypeOnOut:
-		return t.routeType(p.Dst.Addr, p.Out), true
+		return t.routeType(ruleset.Dst, p.Out), true
 	case ruleset.FieldSrcTypeOnOut:
-		return t.routeType(p.Src.Addr, p.Out), true
+		return t.routeType(ruleset.Src, p.Out), true
 	case ruleset.FieldUnknown, ruleset.FieldNumber:
 		return anyNumber(), true
 	default:
@@ -152,7 +152,7 @@ func (p *Packet) usual(f ruleset.Field, family inet.Family) (_ number, has bool)
 	case f == ruleset.FieldHopLimit && p.Role == Discovery:
 		return exactly(255), true
 	case f == ruleset.FieldHopLimit:
-		return number{low: 2, high: 255}, true
+		return number{low: 16, high: 255}, true // hosts start at 64 or more
 	case p.Protocol == inet.TCP:
 		return number{low: ipHeader + tcpHeader, high: ipHeader + tcpHeader + tcpOptions}, true
 	}

@@ -214,7 +214,7 @@ func TestTooManyForksLoseOnlyTheBitsThatDiffer(t *testing.T) {
 	}
 	for _, test := range []string{"-m mark --mark 0x80005/0xfffff", "-m recent --rcheck --name list3"} {
 		e, q = model(t, nil, text+"-A FORWARD "+test+" -j DROP")
-		expect(t, e.Evaluate(q), true, netfilter.Completed, netfilter.Dropped)
+		t.Run(test, func(t *testing.T) { expect(t, e.Evaluate(q), true, netfilter.Completed, netfilter.Dropped) })
 	}
 }
 

@@ -100,7 +100,7 @@ func (b Bits) xor(c Bits) Bits {
 
 // either returns what is known of a mark that is one of two.
 func (b Bits) either(c Bits) Bits {
-	unknown := b.Unknown | c.Unknown | b.Value ^ c.Value
+	unknown := b.Unknown | c.Unknown | (b.Value ^ c.Value)
 	return Bits{b.Value &^ unknown, unknown}
 }
 

@@ -84,13 +84,16 @@ func (r *router) exit(w Way) Interface {
 	return InterfaceOf(r.state.Link(w.Hop.Link))
 }
 
+// noProtocol is reserved, so it stands for none in a lookup.
+const noProtocol inet.Protocol = 255
+
 // lookup is what routing rules can test.
 type lookup struct {
 	// Tuple has no ports where the kernel leaves them out, and no source where that is yet to be chosen.
 	Tuple
 	// protocol is zero where it may or may not be given.
 	protocol inet.Protocol
-	// in is loopback for what the node sends. by, if set, passes over the routes that don't use that link.
+	// in is loopback for what the node sends. by is as for [routing.State.Find].
 	in   Interface
 	by   routing.LinkIndex
 	mark Bits
@@ -246,12 +249,15 @@ func (r *router) isLocal(a netip.Addr) Answer {
 
 // routeType is addressType as rules see it. IPv6 looks the address up in earnest, so its route may refuse.
 // See https://github.com/torvalds/linux/blob/v6.1/net/ipv6/netfilter/nft_fib_ipv6.c.
-func (t *tester) routeType(a netip.Addr, on Interface) number {
+func (t *tester) routeType(side ruleset.Side, on Interface) number {
+	p := t.packet
+	a := p.side(side).Addr
 	kind := t.addressType(a, on)
 	if t.family == inet.IPv4 || kind != exactly(unix.RTN_UNICAST) {
 		return kind
 	}
-	ways := t.ways(&lookup{Tuple: Tuple{Dst: End{Addr: a}}}, nil)
+	ends := Tuple{Dst: End{Addr: a}, Src: End{Addr: p.side(ruleset.Src - side).Addr}}
+	ways := t.ways(&lookup{Tuple: ends, protocol: p.Protocol, in: t.loopback()}, nil)
 	switch way := oneWay(ways); {
 	case way.Kind == routing.Blackhole:
 		return exactly(unix.RTN_BLACKHOLE)
@@ -313,14 +319,17 @@ func (t *tester) leadsBack(p *Packet, term ruleset.ReversePath) Answer {
 	if p.In.isLoopback() || p.Src.Addr.IsLinkLocalUnicast() && t.family == inet.IPv6 {
 		return Yes
 	}
-	l := lookup{Tuple: Tuple{Dst: End{Addr: p.Src.Addr}}, in: t.loopback()}
+	l := lookup{Tuple: Tuple{Dst: End{Addr: p.Src.Addr}}, in: t.loopback(), protocol: p.Protocol}
+	if t.family == inet.IPv4 && !term.FIB {
+		l.protocol = noProtocol
+	}
 	if !p.Dst.Addr.IsMulticast() {
 		l.Src.Addr = p.Dst.Addr
 	}
 	if term.Mark {
 		l.mark = p.Mark
 	}
-	if t.family == inet.IPv6 && !term.Loose && p.In.Link != nil {
+	if t.family == inet.IPv6 && !term.Loose && !term.FIB && p.In.Link != nil {
 		l.by = p.In.Link.Index
 	}
 	return ofEveryWay(t.ways(&l, nil), func(w Way) Answer {

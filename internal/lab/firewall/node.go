@@ -54,8 +54,12 @@ func (n *Node) Load(s Setup) error {
 	if script != nil || old.of("nft") != nil || old.of(nft) != nil {
 		script = slices.Concat([]string{"flush ruleset", tracking}, script)
 	}
+	ipsets := s.of("ipset")
+	if strings.Contains(s.String(), "--match-set") { // sets are only emptied, since destroying one is slow
+		ipsets = append([]string{"flush"}, ipsets...)
+	}
 	err := errors.Join(
-		n.run(s.of("ipset"), "ipset", "-exist", "restore"),
+		n.run(ipsets, "ipset", "-exist", "restore"),
 		n.run(script, "nft", "-f", "-"),
 		n.run(tables(nil, s.of(nft)), nft+"-restore"),
 		n.run(tables(old.of(legacy), s.of(legacy)), legacy+"-restore"),

@@ -29,7 +29,9 @@ type generator struct {
 	words words
 	// unsure allows what is unknowable, and guessed is set while the next command has some.
 	unsure, guessed bool
-	chains          int
+	// early is set in a chain that runs ahead of conntrack.
+	early  bool
+	chains int
 	// priorities holds those that are taken.
 	priorities map[int]bool
 }
@@ -92,10 +94,12 @@ func (g *generator) some(table string, hook byte, n int) (templates []string) {
 		tags, template, _ := strings.Cut(line, " ")
 		tags = strings.Replace(tags, "*", "PIFOS", 1)
 		has := func(tag string) bool { return strings.Contains(tags, tag) }
-		if has(string(hook)) && !has(g.pick("6", "4")) && (g.unsure || !has("?")) && (!g.Routed || !has("b")) &&
-			(!has("t") || g.words["l"] == "tcp") && (!has("p") || g.words["l"] != "") {
+		unknowable := has("?") || has("c") && g.early
+		suitsNode := !has(g.pick("6", "4")) && (!g.Routed || !has("b"))
+		suitsRule := (!has("t") || g.words["l"] == "tcp") && (!has("p") || g.words["l"] != "")
+		if has(string(hook)) && suitsNode && suitsRule && (g.unsure || !unknowable) {
 			templates = append(templates, strings.TrimSpace(template))
-			g.guessed = g.guessed || has("?")
+			g.guessed = g.guessed || unknowable
 		}
 	}
 	return templates
@@ -179,7 +183,8 @@ func (g *generator) iptablesChain(program string, hook byte, actions string) {
 		hook: hook, declare: program + " -N %s", rule: program + " -A %s ", protocol: "-p $l",
 		matches: iptablesMatches, actions: actions, jump: "* <-j|-j|-g> $next",
 	}
-	if strings.HasSuffix(program, "raw") || strings.HasSuffix(program, "mangle") {
+	g.early = strings.HasSuffix(program, "raw")
+	if g.early || strings.HasSuffix(program, "mangle") {
 		d.matches += iptablesEarlyMatches
 	}
 	name := strings.ToUpper(hookNames()[hook])
@@ -233,7 +238,7 @@ func (g *generator) nftablesChain(table string, hook byte, nat bool) {
 	case hook == 'N' || hook == 'E':
 		device = " device <eth0|eth1|$podlink|$clientlink|$tunnel|lo>"
 	}
-	if priority < -200 {
+	if g.early = priority < -200; g.early {
 		d.actions += nftablesRaw
 	}
 	g.chains++

@@ -7,6 +7,7 @@ package firewall
 //	4 6        in one family only
 //	p t        in a rule for the protocol $l; in one for TCP
 //	b          on a node with a bridge
+//	c          ahead of conntrack it counts as ?, since kernels differ on what it finds in a zone's template
 //	?          in a case that may be unknowable
 //
 // A line that is there twice is drawn twice as often.
@@ -55,12 +56,12 @@ PIF? -m physdev $not --physdev-in veth1
 OS?  -m owner $not <--uid-owner <0|7>|--gid-owner 0|--socket-exists>
 *    -m conntrack $not --ctstate <NEW|ESTABLISHED,RELATED|INVALID|UNTRACKED|DNAT|SNAT|NEW,DNAT>
 *    -m state $not --state <NEW|ESTABLISHED|INVALID|UNTRACKED,NEW>
-*    -m conntrack <|--ctstate NEW,INVALID> $not <--ctproto <tcp|udp>|--ct<orig|repl>$side $net>
-*    -m conntrack <$not --ct<orig|repl><src|dst>port $ports|--ctdir <ORIGINAL|REPLY>>
-*    -m conntrack $not --ctstatus <SEEN_REPLY|ASSURED|CONFIRMED|EXPECTED>
+*c   -m conntrack <|--ctstate NEW,INVALID> $not <--ctproto <tcp|udp>|--ct<orig|repl>$side $net>
+*c   -m conntrack <$not --ct<orig|repl><src|dst>port $ports|--ctdir <ORIGINAL|REPLY>>
+*c   -m conntrack $not --ctstatus <SEEN_REPLY|ASSURED|CONFIRMED|EXPECTED>
 *    -m mark $not --mark $bits
 *    -m mark $not --mark $bits
-*    -m connmark $not --mark $bits
+*c   -m connmark $not --mark $bits
 *    -m set $not --match-set <ips|nets|ports|both> $side
 *    -m set $not --match-set <ipports|netports|links> $side,$side
 *    -m set $not --match-set <triples|nettriples> $side,$side,$side
@@ -98,26 +99,25 @@ const iptablesFilter = iptablesMarks + `*  -j <DROP|REJECT>
 const iptablesNAT = iptablesMarks + `POp -m multiport --dports 22,53,80 -j DNAT --to-destination <$server|$[$server$]:$port>
 POp -m multiport --dports 53,443 -j <REDIRECT|REDIRECT --to-ports $port|DNAT --to-destination $localhost>
 POp -m multiport --dports 80,443 -m statistic --mode random --probability 0.5 -j DNAT --to-destination $server
-IS  -j SNAT --to-source $own
+IS  -j SNAT --to-source <$own|$own|$own|$spare-$spare2>
 Sp  -j <SNAT --to-source $[$own$]:10000-30000|MASQUERADE --to-ports 10000-30000>
 S   -j MASQUERADE <||--random-fully>
 S   -j MASQUERADE
 `
 
-// ipsets keeps the same sets on a node, since destroying one is slow.
 const ipsets = `
-ipset create ips hash:ip family $inet && ipset flush ips && ipset add ips $addr && ipset add ips $server
-ipset create nets hash:net family $inet && ipset flush nets && ipset add nets $net && ipset add nets $cluster
+ipset create ips hash:ip family $inet && ipset add ips $addr && ipset add ips $server
+ipset create nets hash:net family $inet && ipset add nets $net && ipset add nets $cluster
 ipset add nets <$podnet|$pod|$tunnelnet> nomatch
-ipset create ports bitmap:port range 0-1023 && ipset flush ports && ipset add ports <$port|50-100>
+ipset create ports bitmap:port range 0-1023 && ipset add ports <$port|50-100>
 ipset create both list:set && ipset add both ips && ipset add both nets
-ipset create ipports hash:ip,port family $inet && ipset flush ipports && ipset add ipports $server,<tcp|udp>:22-80
-ipset create netports hash:net,port family $inet && ipset flush netports && ipset add netports $net,<tcp|udp>:53-80
+ipset create ipports hash:ip,port family $inet && ipset add ipports $server,<tcp|udp>:22-80
+ipset create netports hash:net,port family $inet && ipset add netports $net,<tcp|udp>:53-80
 ipset add netports $cluster,tcp:$port && ipset add netports $podnet,tcp:$port <|nomatch>
-ipset create links hash:net,iface family $inet && ipset flush links && ipset add links $net,$link
+ipset create links hash:net,iface family $inet && ipset add links $net,$link
 ipset add links $podnet,$podlink
-ipset create triples hash:ip,port,ip family $inet && ipset flush triples && ipset add triples $pod,tcp:22-80,$addr
-ipset create nettriples hash:ip,port,net family $inet && ipset flush nettriples
+ipset create triples hash:ip,port,ip family $inet && ipset add triples $pod,tcp:22-80,$addr
+ipset create nettriples hash:ip,port,net family $inet
 ipset add nettriples $server,udp:22-80,$wide
 `
 
@@ -142,12 +142,12 @@ P     fib saddr <|. mark> <|. iif> oif <missing|exists|0>
 *NE   meta protocol $ne $ip
 OS?   meta <skuid|skgid> $ne <0|7>
 *     ct state $ne <new|established|invalid|untracked|{ established, related }|{ new, untracked }>
-*     ct <state established,related|status <dnat|snat|seen-reply|assured|confirmed>|status & dnat == 0>
-*     ct <direction $dir|$dir $ip $end $ne $net|zone <0|1>|protocol <tcp|udp>>
-*p    ct $dir proto-<src|dst> $ne <$port|{ 22, 80 }>
+*c    ct <state established,related|status <dnat|snat|seen-reply|assured|confirmed>|status & dnat == 0>
+*c    ct <direction $dir|$dir $ip $end $ne $net|zone <0|1>>
+*pc   ct <$dir proto-<src|dst> $ne <$port|{ 22, 80 }>|protocol $l>
 *NE   meta mark <$ne $mark|& <1|2> <==|!=> 0|{ 1, 3 }|1-2>
 *NE   meta mark <$ne $mark|& 1 == 1>
-*     ct mark <$ne $mark|& <1|2> <==|!=> 0>
+*c    ct mark <$ne $mark|& <1|2> <==|!=> 0>
 *NE   meta mark set <$mark|meta mark or <1|2>|meta mark xor 1>
 *NE   <counter|limit rate 1000/second burst 1000 packets|limit rate over 1000/second burst 1000 packets>
 *     <$ip saddr $ne @seen|add @rates { $ip saddr limit rate 1000/second burst 1000 packets }>
@@ -156,7 +156,7 @@ OS?   meta <skuid|skgid> $ne <0|7>
 
 const nftablesMarks = `
 *NE  meta mark set <$mark|meta mark or 2|meta mark and 1|$ip $end map { $podnet : 1, $outsidenet : 2 }>
-*    <ct mark set <$mark|meta mark|ct mark or 1>|meta mark set ct mark>
+*c   <ct mark set <$mark|meta mark|ct mark or 1>|meta mark set ct mark>
 *NE  <accept|return|counter>
 `
 
@@ -181,7 +181,7 @@ const nftablesNAT = nftablesMarks + `POp th dport { 22, 53, 80 } dnat $ip to <$s
 POp th dport { 53, 443 } <redirect|redirect to :$port|dnat $ip to $localhost>
 PO  th dport { 80, 443 } dnat $ip to numgen random mod 2 map { 0 : $server, 1 : $server }
 POp dnat $ip to th dport map { 22 : $server . $port, 443 : $server . $port }
-IS  snat $ip to $own
+IS  snat $ip to <$own|$own|$own|$spare-$spare2>
 Sp  <snat $ip to $[$own$]:10000-30000|masquerade to :10000-30000>
 S   masquerade <||fully-random>
 S   masquerade

@@ -22,9 +22,10 @@ func (l Layout) words() words {
 		"podnet": lab.NodePodCIDR(f), "cluster": strings.Split(lab.PodCIDRs, ",")[f],
 		"services": strings.Split(lab.ServiceCIDRs, ",")[f], "uplink": lab.BackendsIP(f).Prev().String(),
 		"spare": lab.FarIP(f).Next().String(), "podlink": l.Place("pod").Link, "clientlink": l.Place("client").Link,
-		"wide": l.pick("<10.0.0.0/8|192.0.0.0/4|128.0.0.0/1>", "<fd00::/8|2001:db8::/32|2000::/3>"),
-		"off":  "type bridge_slave hairpin off",
-		"odd":  l.pick("0.0.0.1", "::1"),
+		"wide":   l.pick("<10.0.0.0/8|192.0.0.0/4|128.0.0.0/1>", "<fd00::/8|2001:db8::/32|2000::/3>"),
+		"off":    "type bridge_slave hairpin off",
+		"spare2": lab.FarIP(f).Next().Next().String(),
+		"odd":    l.pick("0.0.0.1", "::1"),
 	}
 	for _, p := range l.Places() {
 		w[p.Name] = p.Addr.String()

@@ -45,8 +45,8 @@ func (r *Route) compare(table uint32, to netip.Prefix) int {
 	return cmp.Or(cmp.Compare(r.Table, table), cmp.Compare(to.Bits(), r.To.Bits()), r.To.Addr().Compare(to.Addr()))
 }
 
-// Find returns the route that a table has for a packet, or nil. If by is not zero, it passes over
-// the unicast routes that don't use that link, as IPv6 does when it is told an interface.
+// Find returns the route that a table has for a packet, or nil. If by is not zero, it prefers
+// among those of one prefix the first that uses that link, as IPv6 does when it is told an interface.
 func (s *State) Find(table uint32, src, dst netip.Addr, by LinkIndex) *Route {
 	routes := s.Routes
 	// Each turn searches for one length of prefix, and then goes on to the next shorter one that the table has.
@@ -56,10 +56,18 @@ func (s *State) Find(table uint32, src, dst netip.Addr, by LinkIndex) *Route {
 		// A route for some sources hides its prefix's routes for all sources, unless those are default routes.
 		// See fib6_node_lookup_1 in https://github.com/torvalds/linux/blob/master/net/ipv6/ip6_fib.c.
 		hidden := bits > 0 && len(routes) > 0 && routes[0].From.IsValid()
+		var first *Route
 		for ; len(routes) > 0 && routes[0].compare(table, to) == 0; routes = routes[1:] {
-			if from := routes[0].From; (from.Contains(src) || !from.IsValid() && !hidden) && routes[0].suits(by) {
+			if from := routes[0].From; !from.Contains(src) && (from.IsValid() || hidden) {
+				continue
+			}
+			if by == 0 || slices.ContainsFunc(routes[0].Hops, func(h Hop) bool { return h.Link == by }) {
 				return &routes[0]
 			}
+			first = cmp.Or(first, &routes[0])
+		}
+		if first != nil {
+			return first
 		}
 		if len(routes) == 0 || routes[0].Table != table {
 			break
@@ -67,10 +75,6 @@ func (s *State) Find(table uint32, src, dst netip.Addr, by LinkIndex) *Route {
 		bits = min(bits-1, routes[0].To.Bits())
 	}
 	return nil
-}
-
-func (r *Route) suits(by LinkIndex) bool {
-	return by == 0 || r.Kind != Unicast || slices.ContainsFunc(r.Hops, func(h Hop) bool { return h.Link == by })
 }
 
 // SortNeighbours orders neighbours by link and address.

@@ -66,7 +66,8 @@ func (s *IPSet) Elements() (*Set, []Element) {
 	if set.Fields == nil {
 		return nil, nil
 	}
-	set.HasExceptions = slices.ContainsFunc(s.Members, func(m IPSetMember) bool { return m.Except })
+	set.HasExceptions = s.Type == "hash:net,iface" ||
+		slices.ContainsFunc(s.Members, func(m IPSetMember) bool { return m.Except })
 	set.Interval = strings.Contains(s.Type, "net") ||
 		slices.ContainsFunc(s.Members, func(m IPSetMember) bool { return m.Bits != nil })
 	elements := make([]Element, len(s.Members))

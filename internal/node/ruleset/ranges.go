@@ -63,13 +63,30 @@ func keyBefore(key string) string {
 }
 
 // narrowest returns the narrowest of an ipset's networks that holds a key, unless that is an exception.
-func (s *Set) narrowest(fields []Field, key []byte) (best *Element) {
+// A set of networks and interfaces goes by the address alone, and only then looks at the interface: see "multi" in
+// https://github.com/torvalds/linux/blob/v6.1/net/netfilter/ipset/ip_set_hash_gen.h.
+func (s *Set) narrowest(fields []Field, key []byte) *Element {
+	end, leading := len(key), fields
+	if fields[len(fields)-1].IsName() {
+		end, leading = end-FieldOutName.Size(0), fields[:len(fields)-1]
+	}
+	var best *Element
 	for e := range s.Elements() {
-		if e.Spans(fields, key) && (best == nil || cmp.Or(cmp.Compare(e.Key, best.Key), cmp.Compare(best.Through, e.Through)) > 0) {
+		if len(e.Through) != len(key) {
+			continue
+		}
+		if network := (Element{Key: e.Key[:end], Through: e.Through[:end]}); !network.Spans(leading, key[:end]) {
+			continue
+		}
+		narrower := 1
+		if best != nil {
+			narrower = cmp.Or(cmp.Compare(e.Key[:end], best.Key[:end]), cmp.Compare(best.Through[:end], e.Through[:end]))
+		}
+		if narrower > 0 || narrower == 0 && e.Spans(fields, key) {
 			best = e
 		}
 	}
-	if best != nil && best.Except {
+	if best == nil || best.Except || !best.Spans(fields, key) {
 		return nil
 	}
 	return best

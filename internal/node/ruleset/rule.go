@@ -103,6 +103,8 @@ type (
 	ReversePath struct {
 		// Loose takes any interface. Mark routes with the packet's mark, and AcceptLocal lets the node's own address pass.
 		Loose, Mark, AcceptLocal, Not bool
+		// FIB is set for nftables' expression, whose lookup differs a little from that of iptables' match.
+		FIB bool
 	}
 	// Ordinary is a test whose answer follows from the client being an ordinary, first one: it is under
 	// every limit of rate, bytes and connections, and on no list of recent clients. What names the test.

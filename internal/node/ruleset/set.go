@@ -65,7 +65,8 @@ type Set struct {
 	// Unread is set when the elements are not held here.
 	Unread  bool
 	Timeout time.Duration
-	// Interval sets hold ranges. HasExceptions is set for an ipset with an element that is [Element.Except].
+	// Interval sets hold ranges. HasExceptions is set for an ipset in which a narrower
+	// network can hide a wider one: one that is [Element.Except], or that is paired with another interface.
 	Interval, HasExceptions bool
 	// Keyed holds the elements of a named set, by [Element.ID].
 	Keyed cow.Map[*Element]

@@ -59,6 +59,17 @@ func (p *ruleParser) wholeMatch(module string, options []option) bool {
 	case "connlimit":
 		o, above := either(options, "--connlimit-above", "--connlimit-upto")
 		p.Add(xtables.ConnectionLimit(p.number(o.arg, 32), above != o.not))
+	case "connbytes":
+		o, _ := find(options, "--connbytes")
+		mode := argOf(options, "--connbytes-mode")
+		from, _, _ := strings.Cut(o.arg, ":")
+		least, err := strconv.ParseUint(from, 10, 64)
+		return err == nil && !o.not && mode != "avgpkt" && p.Traffic(least, mode == "packets")
+	case "string":
+		if o, isText := find(options, "--string"); isText && !o.not {
+			p.Search(o.arg)
+		}
+		return false
 	case "ipv6header":
 		p.headers(options)
 	default:

@@ -33,6 +33,7 @@ func (p *payload) bytes(at, n int) []byte {
 func (p *payload) u8(at int) uint8       { return p.bytes(at, 1)[0] }
 func (p *payload) u16(at int) uint16     { return binary.NativeEndian.Uint16(p.bytes(at, 2)) }
 func (p *payload) u32(at int) uint32     { return binary.NativeEndian.Uint32(p.bytes(at, 4)) }
+func (p *payload) u64(at int) uint64     { return binary.NativeEndian.Uint64(p.bytes(at, 8)) }
 func (p *payload) port(at int) uint16    { return binary.BigEndian.Uint16(p.bytes(at, 2)) }
 func (p *payload) mask(at int) []byte    { return p.bytes(at, p.addrLen) }
 func (p *payload) text(at, n int) []byte { return cString(p.bytes(at, n)) }

@@ -82,6 +82,15 @@ func (b *Builder) firewallMatch(name string, p *payload) bool {
 		b.Add(ConnectionLimit(p.u32(16), p.u32(20)&1 == 0))
 	case name == "quota":
 		b.Add(Limit("quota", p.u32(0)&1 != 0))
+	case name == "connbytes":
+		const packets, average = 0, 2
+		from, to := p.u64(0), p.u64(8) // the negation swaps them
+		return from <= to && p.u8(16) != average && b.Traffic(from, p.u8(16) == packets)
+	case name == "string" && revision == 1:
+		if pattern := p.text(20, 128); len(pattern) == int(p.u8(148)) && p.u8(149)&1 == 0 {
+			b.Search(string(pattern))
+		}
+		return false
 	case name == "length":
 		b.Add(Between(ruleset.FieldLength, p.u16(0), p.u16(2), p.u8(4) != 0))
 	case name == "ttl", name == "hl":

@@ -3,6 +3,7 @@ package xtables
 import (
 	"math"
 	"net/netip"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -183,6 +184,26 @@ func (b *Builder) Headers(transport, extension, soft, not bool) {
 	default:
 		b.Always(!extension)
 	}
+}
+
+// Search adds what is known of the string match: that a TCP handshake, which has no data, holds no text.
+// What other packets hold isn't known, so the caller adds an Opaque.
+func (b *Builder) Search(pattern string) {
+	const shortest = 3 // that headers don't spell by chance
+	if len(pattern) >= shortest && !strings.ContainsFunc(pattern, func(r rune) bool { return r < ' ' || r > '~' }) {
+		b.Add(anyOf(false, ruleset.ProtocolIs{Protocol: inet.TCP, Not: true}, Limit("search of the data", true)))
+	}
+}
+
+// Traffic adds the connbytes match for a connection that has carried at least some packets or bytes.
+// It reports whether that is more than a connection's start has.
+func (b *Builder) Traffic(least uint64, packets bool) bool {
+	const startPackets, startBytes = 3, 3000
+	more := least > startBytes || packets && least > startPackets
+	if more {
+		b.Add(Limit("limit on a connection's traffic", true))
+	}
+	return more
 }
 
 // The commands of the recent match, as the kernel numbers them.

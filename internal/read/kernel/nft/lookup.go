@@ -100,7 +100,13 @@ func (d *decoder) membership(key ruleset.Lookup, set *ruleset.Set, not bool) {
 	case isAddress:
 		d.Add(ruleset.Recall{List: key.Set.Name, ByDst: byDst, Not: not})
 	case slices.Contains(key.Fields, ruleset.FieldSrc):
-		d.Add(ruleset.Ordinary{What: "list of recent clients", Passes: not})
+		// It lacks an ordinary client, unless this very connection has added some key with its address.
+		added, sameKey := ruleset.Recall{List: key.Set.Name, Not: not}, d.opaqueLookup("set", key.Set)
+		if not {
+			d.Add(&ruleset.AnyOf{Tests: []ruleset.Term{added, sameKey}})
+		} else {
+			d.All(false, added, sameKey)
+		}
 	default:
 		d.Add(d.opaqueLookup("set", key.Set))
 	}
@@ -177,10 +183,9 @@ func (d *decoder) dynset(data nfnl.Attrs) {
 	}
 	meter := elementLimit(data.Find(unix.NFTA_DYNSET_EXPR), data.Find(attrExpressions))
 	if set, anonymous := d.sets(name); set != nil && !anonymous {
-		if byDst, ok := oneAddress(d.key(register(data, unix.NFTA_DYNSET_SREG_KEY), set.KeyLen)); ok {
-			timeout := time.Duration(data.Find(unix.NFTA_DYNSET_TIMEOUT).Uint()) * time.Millisecond
-			d.Add(ruleset.Remember{List: name, For: timeout, ByDst: byDst})
-		}
+		byDst, _ := oneAddress(d.key(register(data, unix.NFTA_DYNSET_SREG_KEY), set.KeyLen))
+		timeout := time.Duration(data.Find(unix.NFTA_DYNSET_TIMEOUT).Uint()) * time.Millisecond
+		d.Add(ruleset.Remember{List: name, For: timeout, ByDst: byDst})
 		if meter == nil {
 			meter = set.Limit
 		}

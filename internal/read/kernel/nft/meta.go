@@ -155,7 +155,8 @@ func (d *decoder) fib(e *expr.Fib) {
 		v = d.fieldOf(xtables.TypeField(side, e.FlagIIF, e.FlagOIF))
 	case e.ResultOIF && e.FlagSADDR && !e.FlagOIF:
 		d.unknown = "fib saddr oif"
-		v = value{kind: kindFound, size: 4, source: ruleset.ReversePath{Loose: !e.FlagIIF, Mark: e.FlagMARK}}
+		path := ruleset.ReversePath{Loose: !e.FlagIIF, Mark: e.FlagMARK, FIB: true}
+		v = value{kind: kindFound, size: 4, source: path}
 		if e.FlagPRESENT {
 			v.kind = kindPresence
 		}
