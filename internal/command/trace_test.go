@@ -62,7 +62,7 @@ func TestTraceSaysWhyRightIsRight(t *testing.T) {
 			"25% of connections", "masqueraded", "3 more branches like it, 25% each")
 		expectTrace(t, in+"192.0.2.10:30015 --from 198.51.100.9:51234", InSync, "From outside (198.51.100.9)",
 			"with affinity for 3 h",
-			"externalTrafficPolicy: Local, so only the endpoints on this node", "(assumed not to match: a new client)",
+			"externalTrafficPolicy: Local, so only the endpoints on this node", "(not matched by an ordinary, first client: a list of recent clients)",
 			"50% of connections", "keeping the client's address")
 		expectTrace(t, in+"default/zoo-5:30015 --from 192.0.2.10", InSync, "From the node",
 			"lets this client use other nodes' endpoints")

@@ -55,6 +55,8 @@ type level struct {
 	firstExit int
 	// live holds the forks at the current rule, next those at the next, and returned those that have left the chain.
 	live, next, returned []branch
+	// maybes is room for those of the current rule.
+	maybes [4]ruleset.Term
 }
 
 // run takes a packet through a base chain. The exits last until the next call.

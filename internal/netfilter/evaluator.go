@@ -88,7 +88,11 @@ func New(node Node) *Evaluator {
 // Use moves to another state of a node, and keeps the memory that evaluations have taken.
 func (e *Evaluator) Use(node Node) {
 	w := &e.walk
-	w.router = newRouter(node.Family, node.Routing, node.Source)
+	if node.Routing == nil || node.Routing != w.state {
+		w.router = newRouter(node.Family, node.Routing, node.Source)
+		w.rememberWays()
+	}
+	w.locals = node.Source
 	w.hooks = hooksOf(node.Chains)
 	w.chains.record = &w.record
 	w.chains.tester = tester{router: &w.router, source: node.Source}

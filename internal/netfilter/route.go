@@ -58,6 +58,8 @@ type router struct {
 	// rules is the state's, or those of a kernel without policy routing.
 	rules []routing.Rule
 	lo    *routing.Link
+	// recent is nil unless [router.rememberWays] has made it.
+	recent *[32]recentWay
 }
 
 func newRouter(family inet.Family, state *routing.State, source Source) router {
@@ -114,13 +116,46 @@ func (t *tester) ways(l *lookup, ways []Way) []Way {
 		return append(ways, Way{Kind: routing.Unicast})
 	}
 	first := len(ways)
-	ways = t.waysFrom(0, l, ways)
+	ways = t.waysByRules(l, ways)
 	for i := first; i < len(ways) && local == No; i++ {
 		if ways[i].Kind == routing.Local {
 			ways[i] = Way{Kind: routing.Unicast}
 		}
 	}
 	return ways
+}
+
+// recentWay is the route of an address, on a node whose routing rules test nothing.
+type recentWay struct {
+	to  netip.Addr
+	way Way
+}
+
+// waysByRules remembers some answers, since each of a frontend's clients is sent to the same endpoints.
+func (t *tester) waysByRules(l *lookup, ways []Way) []Way {
+	if t.recent == nil || l.by != 0 {
+		return t.waysFrom(0, l, ways)
+	}
+	recent := &t.recent[l.Dst.Addr.As16()[15]%uint8(len(t.recent))]
+	if recent.to == l.Dst.Addr {
+		return append(ways, recent.way)
+	}
+	first := len(ways)
+	if ways = t.waysFrom(0, l, ways); len(ways) == first+1 {
+		*recent = recentWay{l.Dst.Addr, ways[first]}
+	}
+	return ways
+}
+
+// rememberWays turns that on, where nothing but its destination can decide a packet's route.
+func (r *router) rememberWays() {
+	tests := func(rule routing.Rule) bool {
+		return rule != routing.Rule{Priority: rule.Priority, Table: rule.Table}
+	}
+	bySource := func(route routing.Route) bool { return route.From.IsValid() }
+	if !slices.ContainsFunc(r.rules, tests) && !slices.ContainsFunc(r.state.Routes, bySource) {
+		r.recent = new([32]recentWay)
+	}
 }
 
 // waysFrom runs the routing rules from one on. See fib_rules_lookup in

@@ -58,8 +58,7 @@ type conditions struct {
 func (in *interpreter) runRule(l *level, b *branch, position int32) {
 	rule := &l.Chain.Rules[position-1]
 	in.packet.labels = b.labels
-	var room [4]ruleset.Term
-	open := conditions{maybes: room[:0], share: 1}
+	open := conditions{maybes: l.maybes[:0], share: 1}
 	// step is the rule's own on b's path, once it has one.
 	var step StepIndex
 	for _, term := range rule.Terms {

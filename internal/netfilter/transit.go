@@ -18,7 +18,7 @@ import (
 //	originate ─► route ─► output ─► route again ──┴─ postrouting ─► egress ─► leave
 
 // packetWork is about what crossing the node costs, beside the rules.
-const packetWork = 16
+const packetWork = 48
 
 // originate starts a packet that the node sends.
 func (w *walk) originate(f *flow) {

@@ -43,23 +43,34 @@ func zones(c *ruleset.Chain) (n int) {
 		if d, ok := r.Action.(*ruleset.Dispatch); ok && d.ByInterface() && d.Set.Inline != nil {
 			n += len(d.Set.Inline.List)
 		}
-		if name, jumps := ruleset.Target(r.Action); jumps && slices.ContainsFunc(r.Terms, picksZone) {
+		switch name, jumps := ruleset.Target(r.Action); {
+		case jumps && slices.ContainsFunc(r.Terms, picksInterface):
+			n++
+		case jumps && slices.ContainsFunc(r.Terms, picksAddress): // a list of bans may all lead to one chain
 			targets[name] = true
 		}
 	}
 	return n + len(targets)
 }
 
-func picksZone(term ruleset.Term) bool {
+func picksInterface(term ruleset.Term) bool {
 	switch t := term.(type) {
 	case ruleset.OnInterface:
 		return !t.Not
+	case *ruleset.InSet:
+		return !t.Not && t.ByInterface()
+	}
+	return false
+}
+
+func picksAddress(term ruleset.Term) bool {
+	switch t := term.(type) {
 	case ruleset.AddrIn:
 		return !t.Not
 	case ruleset.AddrBetween:
 		return !t.Not
 	case *ruleset.InSet:
-		return !t.Not && (t.ByInterface() || t.ByAddress())
+		return !t.Not && t.ByAddress()
 	}
 	return false
 }
@@ -83,7 +94,7 @@ func picksFew(r *ruleset.Rule, translates, perPod bool) bool {
 		case ruleset.AddrBetween:
 			return !translates && !t.Not && perPod
 		case *ruleset.InSet:
-			return isList(t.Lookup) || perPod && !translates && picksZone(t)
+			return isList(t.Lookup) || perPod && (picksInterface(t) || !translates && picksAddress(t))
 		}
 		return false
 	})

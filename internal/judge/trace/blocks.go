@@ -52,7 +52,8 @@ func (t *Tracer) Check(work int, changed func(service.Frontend)) (did int) {
 // check reports whether a frontend's findings have changed.
 func (c *checker) check(fe service.Frontend, row *Row) bool {
 	var found findings
-	c.to, row.unchecked = fe, false
+	c.aim(fe)
+	row.unchecked = false
 	for _, from := range [...]service.Origin{service.FromNode, service.FromOutside, service.FromPod} {
 		if q, ok := c.question(from, row.rules); ok {
 			c.checkOrigin(q, &found)
@@ -79,7 +80,7 @@ type originQuestion struct {
 // question returns the question about those of an origin's clients that kube-proxy's rules forward, if there are any.
 func (c *checker) question(from service.Origin, rules *service.Actual) (q originQuestion, _ bool) {
 	c.forget()
-	c.origin, c.clients = from, nil
+	c.origin, c.clients, c.nextOpened = from, nil, 0
 	q.Question = netfilter.Question{
 		Protocol: c.to.Protocol, To: netip.AddrPortFrom(c.to.Addr, c.to.Port),
 		Arrival: c.arrival(from, c.to.Addr), Assume: c.assume,
@@ -302,7 +303,7 @@ func (t *Tracer) Admission(port uint16) (a service.Admission) {
 	}
 	c := &t.checker
 	c.forget()
-	c.to = service.Frontend{Addr: t.site.NodePortAddrs[0], Port: port, Protocol: inet.TCP}
+	c.aim(service.Frontend{Addr: t.site.NodePortAddrs[0], Port: port, Protocol: inet.TCP})
 	c.origin, c.clients = service.FromOutside, t.origins.clients[service.FromOutside]
 	q := netfilter.Question{
 		Protocol: inet.TCP, To: netip.AddrPortFrom(c.to.Addr, port), Clients: c.clients,

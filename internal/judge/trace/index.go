@@ -38,6 +38,8 @@ type index struct {
 	counts []int
 	// toProxy lists the rules of another program's chain that jump to one with a name of kube-proxy's.
 	toProxy []int32
+	// readsMore is set when some rule looks at more than its key shows, even of a translated packet.
+	readsMore bool
 }
 
 type keyedRule struct {
@@ -56,6 +58,7 @@ func (t *Tracer) indexOf(id ruleset.TableID, c *ruleset.Chain, purpose purpose) 
 	x = &index{
 		chain: c, whole: nameDep(id, c.Name), order: orderDep(id, c.Name),
 		shapes: []shape{{bits: int16(t.site.NodeAddr.BitLen()), port: true}, {port: true}}, counts: []int{0, 0},
+		toProxy: []int32{},
 	}
 	role := dataplane.RoleOf(id, c.Name)
 	if role == dataplane.Fixed {
@@ -82,6 +85,7 @@ func (t *Tracer) indexOf(id ruleset.TableID, c *ruleset.Chain, purpose purpose) 
 
 func (x *index) add(at int) {
 	r := &x.chain.Rules[at]
+	x.readsMore = x.readsMore || wholeMap(r) != "" || slices.ContainsFunc(r.Terms, mayReadOriginal)
 	d := r.Destination()
 	if !d.Prefix.IsValid() {
 		d.Prefix = rangePrefix(r)

@@ -53,10 +53,11 @@ type callee struct {
 	index     *index
 }
 
-// maxCallees is about twice the number of kube-proxy's shared chains.
-const maxCallees = 32
+// maxCallees is about twice the number of chains that every frontend's packets pass.
+const maxCallees = 48
 
-// callee looks a chain up. Every branch of every frontend runs kube-proxy's shared chains, so those are remembered.
+// callee looks a chain up. Every branch of every frontend runs the base chains and kube-proxy's shared ones,
+// so those are remembered.
 func (t *Tracer) callee(table *ruleset.Table, name string, caller owner) callee {
 	for i := range t.callees {
 		if c := &t.callees[i]; c.table == table && c.name == name {
@@ -64,12 +65,12 @@ func (t *Tracer) callee(table *ruleset.Table, name string, caller owner) callee 
 		}
 	}
 	c := callee{table: table, name: name, chain: table.Chains.Get(name), owner: t.ownerOf(table.ID, name, caller)}
-	if c.owner != allServices {
+	if c.owner != allServices && (c.chain == nil || c.chain.Base == nil) {
 		return c
 	}
-	c.onlyMarks = c.chain == nil || !slices.ContainsFunc(c.chain.Rules, func(r ruleset.Rule) bool {
+	c.onlyMarks = c.owner == allServices && (c.chain == nil || !slices.ContainsFunc(c.chain.Rules, func(r ruleset.Rule) bool {
 		return r.Action != nil
-	})
+	}))
 	if c.chain != nil {
 		c.index = t.indexOf(table.ID, c.chain, forProxy)
 	}

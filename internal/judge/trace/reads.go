@@ -45,22 +45,25 @@ func (v *view) isToFrontend(p *netfilter.Packet) bool { return p.Dst.Addr == v.t
 
 // noteRules notes what the rules that are about to run look at, beside the sets that they search by a key.
 func (v *view) noteRules(f *netfilter.Frame, p *netfilter.Packet) {
+	if v.purpose != forProxy {
+		return
+	}
 	toFrontend := v.isToFrontend(p)
 	note := func(r *ruleset.Rule, keyed bool) {
-		if pick, ok := r.Action.(*ruleset.Pick); ok && pick.Fields == nil && pick.Set.Inline == nil {
-			v.depend(setDep(f.Table.ID, pick.Set.Name))
+		if name := wholeMap(r); name != "" {
+			v.depend(setDep(f.Table.ID, name))
 		}
 		for _, term := range r.Terms {
-			switch term.(type) {
-			case ruleset.AddrIn, ruleset.AddrBetween:
-				// The index has already asked about the one address that a keyed rule is for.
-				if _, named := namesAddress(term); toFrontend && (!named || !keyed) {
-					if addresses, side, _, _ := rangeOf(term); side == ruleset.Dst {
-						v.ask(question{addresses: addresses})
-					}
-				}
-			case *ruleset.FieldBetween, *ruleset.AnyOf: // these can test conntrack's copy of the address
+			if mayReadOriginal(term) {
 				v.askExactAddress()
+			}
+			if !toFrontend || !testsDestination(term) {
+				continue
+			}
+			// The index has already asked about the one address that a keyed rule is for.
+			if _, named := namesAddress(term); !named || !keyed {
+				addresses, _, _, _ := rangeOf(term)
+				v.ask(question{addresses: addresses})
 			}
 		}
 	}
@@ -72,6 +75,33 @@ func (v *view) noteRules(f *netfilter.Frame, p *netfilter.Packet) {
 	for _, at := range f.Only {
 		note(&f.Chain.Rules[at], true)
 	}
+}
+
+// wholeMap names the map among all of whose elements a rule picks, or returns "".
+func wholeMap(r *ruleset.Rule) string {
+	if pick, ok := r.Action.(*ruleset.Pick); ok && pick.Fields == nil {
+		return pick.Set.Name
+	}
+	return ""
+}
+
+// mayReadOriginal reports whether a term can test conntrack's copy of the frontend's address.
+func mayReadOriginal(term ruleset.Term) bool {
+	switch term.(type) {
+	case *ruleset.FieldBetween, *ruleset.AnyOf:
+		return true
+	}
+	return false
+}
+
+func testsDestination(term ruleset.Term) bool {
+	switch t := term.(type) {
+	case ruleset.AddrIn:
+		return t.Side == ruleset.Dst
+	case ruleset.AddrBetween:
+		return t.Side == ruleset.Dst
+	}
+	return false
 }
 
 func (v *view) askExactAddress() {

@@ -136,11 +136,12 @@ func (v *view) keepsSource(f *netfilter.Fate, fromNode bool) bool {
 	if !fromNode || f.Exit.Route == nil {
 		return false
 	}
-	source := v.to.Addr
-	if v.nodeSource(source) != source {
-		source = v.sourceBy(netfilter.WayFromNode(v.stack.Routes(), source), source)
+	if to := v.to.Addr; !v.ownSource.IsValid() && v.nodeSource(to) == to {
+		v.ownSource = to
+	} else if !v.ownSource.IsValid() {
+		v.ownSource = v.sourceBy(netfilter.WayFromNode(v.stack.Routes(), to), to)
 	}
-	return source.IsValid() && source == v.sourceBy(f.Exit, f.Server.Addr())
+	return v.ownSource.IsValid() && v.ownSource == v.sourceBy(f.Exit, f.Server.Addr())
 }
 
 // sourceBy returns the address that the node sends from by a way. One answer serves all of a route's addresses.

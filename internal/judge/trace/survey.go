@@ -38,7 +38,7 @@ type surveyor struct {
 func (s *surveyor) survey(fe service.Frontend) *service.Actual {
 	s.forget()
 	s.work, s.outcomes, s.obstacle, s.competingDNAT = 0, s.outcomes[:0], nil, nil
-	s.to = fe
+	s.aim(fe)
 	a := &service.Actual{Node: s.client(service.FromNode, s.nodeSource(fe.Addr))}
 	if len(s.site.PodCIDRs) > 0 {
 		a.Outside = s.sweep(service.FromOutside, netipx.RangeOfPrefix(s.site.PodCIDRs[0]))
@@ -51,13 +51,13 @@ func (s *surveyor) survey(fe service.Frontend) *service.Actual {
 		a.CompetingDNAT = s.competingDNAT
 	}
 	if !a.Any(func(o *service.Outcome) bool { return o.Verdicts != service.Reject }) {
-		s.to = service.Frontend{Addr: fe.Addr, Protocol: fe.Protocol} // at another port
+		s.aim(service.Frontend{Addr: fe.Addr, Protocol: fe.Protocol}) // at another port
 		a.Redundant = s.client(service.FromNode, s.site.NodeAddr).Verdicts == service.Reject
 	}
-	s.to = service.Frontend{Addr: inet.Localhost(), Port: fe.Port, Protocol: fe.Protocol}
-	if row := s.rows[s.to]; fe.Addr == s.site.LocalhostNodePortAddr {
+	if fe.Addr == s.site.LocalhostNodePortAddr {
+		s.aim(service.Frontend{Addr: inet.Localhost(), Port: fe.Port, Protocol: fe.Protocol})
 		a.Loopback = s.client(service.FromNode, s.to.Addr)
-		if row != nil && row.Declared { // a load balancer has that address, and is judged there
+		if row := s.rows[s.to]; row != nil && row.Declared { // a load balancer has that address, and is judged there
 			a.Loopback = nil
 		}
 	}
@@ -72,7 +72,7 @@ func (s *surveyor) evaluate(from service.Origin, source netip.Addr) *netfilter.R
 		Protocol: s.to.Protocol, To: netip.AddrPortFrom(s.to.Addr, s.to.Port), From: source,
 		Returning: true, Marked: true, RulesOnly: true, RequestOnly: !s.hooked.stopsReplies, Assume: s.assumption,
 	}
-	s.origin, s.clients = from, nil
+	s.origin, s.clients, s.nextOpened = from, nil, 0
 	if from != service.FromNode {
 		q.Arrival, q.Clients = netfilter.InterfaceOf(nil), s.everyone
 		s.clients = s.origins.clients[from]
@@ -153,10 +153,10 @@ func nextEdge(ranges []netipx.IPRange, source netip.Addr) (next netip.Addr) {
 // meets on the way to its translation, or the end of the Service's chain in which it is lost.
 func (t *Tracer) LastRules(fe service.Frontend, from service.Origin) (rules []ruleset.RuleRef) {
 	s := &t.surveyor
-	s.to = fe
 	if from == service.FromLoopback {
-		from, s.to.Addr = service.FromNode, inet.Localhost()
+		from, fe.Addr = service.FromNode, inet.Localhost()
 	}
+	s.aim(fe)
 	source := s.nodeSource(s.to.Addr)
 	if from != service.FromNode {
 		source = t.example(from)

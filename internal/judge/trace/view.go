@@ -34,11 +34,14 @@ type view struct {
 	notesSources bool
 	sourceRanges []netipx.IPRange
 
-	// These only save allocations and hashing.
-	empty     ruleset.Chain
-	ipset     [1]*ruleset.Set
-	key       []byte
-	shapeKeys shapeKeys
+	// These only save allocations and lookups. ownSource is the address that the node sends to the frontend from.
+	opened     []opened
+	nextOpened int
+	ownSource  netip.Addr
+	empty      ruleset.Chain
+	ipset      [1]*ruleset.Set
+	key        []byte
+	shapeKeys  shapeKeys
 }
 
 // Open is part of [netfilter.Source].
@@ -46,6 +49,10 @@ func (v *view) Open(f, caller *netfilter.Frame, name string, p *netfilter.Packet
 	id, from := f.Table.ID, otherProgram
 	if caller != nil {
 		from = owner(caller.Label)
+	}
+	if chain := v.reopen(f.Table, name); chain != nil && from.isProxy() {
+		f.Chain, f.Label = chain, uint8(oneService)
+		return true
 	}
 	c := v.callee(f.Table, name, from)
 	f.Chain, f.Label = c.chain, uint8(c.owner)
@@ -63,27 +70,50 @@ func (v *view) Open(f, caller *netfilter.Frame, name string, p *netfilter.Packet
 		return v.purpose == forProxy || c.owner != otherProgram
 	case c.owner == oneService:
 		v.depend(orderDep(id, name))
-	case c.owner != otherProgram:
-		v.pick(f, v.indexFor(id, c), p)
-	default:
-		x := v.indexOf(id, c.chain, v.purpose)
-		v.pick(f, x, p)
-		if onlyProxy && f.Base.NAT {
-			f.Only = append([]int32{}, x.toProxy...)
-		}
-		f.IgnorePolicy = v.purpose == forProxy && (onlyProxy || !f.Base.Redirects())
+		v.opened = append(v.opened[:v.nextOpened], opened{f.Table, c.chain})
+		v.nextOpened++
+		v.noteRules(f, p)
+		return true
 	}
-	if v.purpose == forProxy {
+	x := c.index
+	if x == nil || v.purpose == forBlocks && c.owner != allServices {
+		x = v.indexOf(id, c.chain, v.purpose)
+	}
+	v.pick(f, x, p)
+	if c.owner == otherProgram && v.purpose == forProxy {
+		f.IgnorePolicy = onlyProxy || !f.Base.Redirects()
+		if v.alone {
+			f.Only = x.toProxy
+		}
+	}
+	if x.readsMore || v.isToFrontend(p) {
 		v.noteRules(f, p)
 	}
 	return true
 }
 
-func (v *view) indexFor(id ruleset.TableID, c callee) *index {
-	if c.index != nil {
-		return c.index
+// opened is a chain of one Service's that the trace of the frontend in hand has looked at.
+type opened struct {
+	table *ruleset.Table
+	chain *ruleset.Chain
+}
+
+// reopen returns such a chain if it is the next that an earlier client's packet entered. Most enter the same ones.
+func (v *view) reopen(table *ruleset.Table, name string) *ruleset.Chain {
+	if v.nextOpened == len(v.opened) {
+		return nil
 	}
-	return v.indexOf(id, c.chain, forProxy)
+	next := v.opened[v.nextOpened]
+	if next.table != table || next.chain.Name != name {
+		return nil
+	}
+	v.nextOpened++
+	return next.chain
+}
+
+// aim starts the questions about a frontend.
+func (v *view) aim(to service.Frontend) {
+	v.to, v.opened, v.nextOpened, v.ownSource = to, v.opened[:0], 0, netip.Addr{}
 }
 
 // pick leaves in f.Only the rules of an indexed chain that a packet must be tested against.
@@ -94,7 +124,7 @@ func (v *view) pick(f *netfilter.Frame, x *index, p *netfilter.Packet) {
 		v.depend(x.order)
 		switch {
 		case v.purpose == forProxy && narrows:
-			f.Only = append([]int32{}, x.toProxy...)
+			f.Only = x.toProxy
 		case narrows && len(x.chain.Rules) > fewRules && p.Role == netfilter.Reply && p.Tunnel == nil:
 			f.Only = x.narrow(nil, passageOf(p, v.clients))
 		}
