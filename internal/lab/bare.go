@@ -60,7 +60,9 @@ func NewBareNode(t TB, routed bool, ports ...uint16) *Cluster {
 	s := scripts{}
 	s.add(c.Namespace, "link add eth2 type veth peer name eth1 netns %s", c.Outside.Path())
 	nodeSide := func(f inet.Family) netip.Addr { return SecondIP(f).Next() }
-	s.address(attachment{c.Namespace, "eth2", bothFamilies(nodeSide)}, attachment{c.Outside, "eth1", bothFamilies(SecondIP)})
+	s.address(
+		attachment{c.Namespace, "eth2", bothFamilies(nodeSide)},
+		attachment{c.Outside, "eth1", bothFamilies(SecondIP)})
 	for _, f := range inet.Families() {
 		s.tunnel(c, f)
 		s.add(c.Outside, "address add %v dev lo", FarIP(f))

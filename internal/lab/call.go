@@ -250,7 +250,7 @@ func failure(err error) (Result, error) {
 	switch errno, _ := errors.AsType[unix.Errno](err); errno {
 	case unix.ECONNREFUSED, unix.ECONNRESET:
 		return Result{Fate: Refused}, nil
-	case unix.EHOSTUNREACH, unix.ENETUNREACH, unix.EACCES, unix.EINVAL: // The last is a blackhole route's.
+	case unix.EHOSTUNREACH, unix.ENETUNREACH, unix.ENOPROTOOPT, unix.EACCES, unix.EINVAL: // EINVAL is a blackhole's.
 		return Result{Fate: Unreachable}, nil
 	default:
 		return Result{}, err

@@ -39,7 +39,8 @@ func exchange(asker, target netip.Addr, nodeAsks, nodeAnswers bool) [2]message {
 	}
 }
 
-// needsDiscovery is false for a neighbour whose address the node has fixed. That one is taken to have fixed the others'.
+// needsDiscovery is false for a neighbour whose address the node has fixed.
+// That one is taken to have fixed the others'.
 func (w *walk) needsDiscovery(link *routing.Link, neighbour netip.Addr) bool {
 	if w.family != inet.IPv6 || w.question.RulesOnly || link.NoNeighbours || !neighbour.Is6() {
 		return false

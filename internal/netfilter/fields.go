@@ -104,7 +104,8 @@ func (t *tester) number(f ruleset.Field) (_ number, has bool) {
 	case ruleset.FieldEtherType:
 		return exactly(inet.PerFamily[uint32]{unix.ETH_P_IP, unix.ETH_P_IPV6}[t.family]), true
 	case ruleset.FieldTCPFlags:
-		flags := [...]uint32{Request: ruleset.FlagSYN, Reply: ruleset.FlagSYN | ruleset.FlagACK, Ack: ruleset.FlagACK, Discovery: 0}
+		const syn, ack = ruleset.FlagSYN, ruleset.FlagACK
+		flags := [...]uint32{Request: syn, Reply: syn | ack, Ack: ack, Discovery: 0}
 		return exactly(flags[p.Role]), p.Protocol == inet.TCP
 	case ruleset.FieldICMPType:
 		return exactly(uint32(p.ICMPType)), p.Role == Discovery

@@ -97,7 +97,8 @@ type Fate struct {
 	// Server is where the first packet was last addressed to, and Client where from, as that server would see it.
 	Server netip.AddrPort
 	Client End
-	// Link is the interface that the Cause is about, and Tunnel the one whose outer packet it befalls. Either may be nil.
+	// Link is the interface that the Cause is about, and Tunnel the one whose outer packet it befalls.
+	// Either may be nil.
 	Link, Tunnel *routing.Link
 	// Exit is the route by which the first packet went to the server, if it got that far.
 	Exit Way
@@ -147,7 +148,8 @@ const (
 	Unexpected
 )
 
-// Path returns the steps that lead to a fate, in order. Where forks have joined, it takes the one with the fewest guesses.
+// Path returns the steps that lead to a fate, in order.
+// Where forks have joined, it takes the one with the fewest guesses.
 func (r *Result) Path(f *Fate) (steps []StepIndex) {
 	for at := f.Last; at != 0; at = r.Steps[at].Before {
 		if !r.Steps[at].IsJoin() {

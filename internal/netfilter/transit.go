@@ -268,7 +268,7 @@ func (w *walk) leave(f *flow) {
 		w.giveUp(f, "a route that leads away from the pod that the packet is for")
 	case out.Tunnel != nil:
 		w.wrap(f, out)
-	case f.Role != Request || f.OutPort && f.Dst.Addr == f.addressed.Addr || w.findsNeighbour(f, out, f.nextHop(), true):
+	case f.Role != Request, f.OutPort && f.Dst.Addr == f.addressed.Addr, w.findsNeighbour(f, out, f.nextHop(), true):
 		w.arrived(f, false)
 	}
 }

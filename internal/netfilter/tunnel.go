@@ -73,7 +73,8 @@ func (w *walk) wrap(f *flow, link *routing.Link) {
 	}
 }
 
-// arriveWrapped starts a packet that comes out of a tunnel. Its outer packet arrives by the link that leads to its sender.
+// arriveWrapped starts a packet that comes out of a tunnel.
+// Its outer packet arrives by the link that leads to its sender.
 func (w *walk) arriveWrapped(f *flow, link *routing.Link) {
 	hop := w.hopTo(f.Src.Addr, link)
 	if f.Role == Reply {

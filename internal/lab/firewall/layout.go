@@ -96,8 +96,8 @@ func (l Layout) Calls() (calls []Call) {
 	places := l.Places()
 	for _, from := range places {
 		for _, to := range places {
-			onNode := from.Host == "node"
-			if from.Host == "" || from.Name == "localhost" || !onNode && (to.Host == from.Host || to.Addr.IsLoopback()) {
+			staysAway := from.Host != "node" && (to.Host == from.Host || to.Addr.IsLoopback())
+			if from.Host == "" || from.Name == "localhost" || staysAway {
 				continue
 			}
 			for _, port := range Ports() {

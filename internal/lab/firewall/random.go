@@ -146,7 +146,8 @@ func (g *generator) chain(d dialect, name string, depth int) {
 // hookNames returns the names of the hooks, by their letters in the tables of templates.
 func hookNames() map[byte]string {
 	return map[byte]string{
-		'P': "prerouting", 'I': "input", 'F': "forward", 'O': "output", 'S': "postrouting", 'N': "ingress", 'E': "egress",
+		'P': "prerouting", 'I': "input", 'F': "forward", 'O': "output", 'S': "postrouting",
+		'N': "ingress", 'E': "egress",
 	}
 }
 

@@ -96,7 +96,8 @@ const iptablesFilter = iptablesMarks + `*  -j <DROP|REJECT>
 `
 
 // A destination is only translated for the ports that are served, which spares the tunnel's own packets.
-const iptablesNAT = iptablesMarks + `POp -m multiport --dports 22,53,80 -j DNAT --to-destination <$server|$[$server$]:$port>
+const iptablesNAT = iptablesMarks + `
+POp -m multiport --dports 22,53,80 -j DNAT --to-destination <$server|$[$server$]:$port>
 POp -m multiport --dports 53,443 -j <REDIRECT|REDIRECT --to-ports $port|DNAT --to-destination $localhost>
 POp -m multiport --dports 80,443 -m statistic --mode random --probability 0.5 -j DNAT --to-destination $server
 IS  -j SNAT --to-source <$own|$own|$own|$spare-$spare2>

@@ -18,8 +18,9 @@ func (l Layout) words() words {
 	w := words{
 		"ip": l.pick("ip", "ip6"), "v": l.pick("4", "6"), "inet": l.pick("inet", "inet6"),
 		"[": l.pick("", "["), "]": l.pick("", "]"),
-		"tunnel": lab.Tunnel(f), "tunnelnet": lab.TunnelCIDR(f).String(), "tunnelhop": lab.TunnelCIDR(f).Addr().String(),
-		"podnet": lab.NodePodCIDR(f), "cluster": strings.Split(lab.PodCIDRs, ",")[f],
+		"tunnel": lab.Tunnel(f), "tunnelnet": lab.TunnelCIDR(f).String(),
+		"tunnelhop": lab.TunnelCIDR(f).Addr().String(),
+		"podnet":    lab.NodePodCIDR(f), "cluster": strings.Split(lab.PodCIDRs, ",")[f],
 		"services": strings.Split(lab.ServiceCIDRs, ",")[f], "uplink": lab.BackendsIP(f).Prev().String(),
 		"spare": lab.FarIP(f).Next().String(), "podlink": l.Place("pod").Link, "clientlink": l.Place("client").Link,
 		"wide":   l.pick("<10.0.0.0/8|192.0.0.0/4|128.0.0.0/1>", "<fd00::/8|2001:db8::/32|2000::/3>"),

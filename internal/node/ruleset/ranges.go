@@ -80,7 +80,8 @@ func (s *Set) narrowest(fields []Field, key []byte) *Element {
 		}
 		narrower := 1
 		if best != nil {
-			narrower = cmp.Or(cmp.Compare(e.Key[:end], best.Key[:end]), cmp.Compare(best.Through[:end], e.Through[:end]))
+			narrower = cmp.Or(cmp.Compare(e.Key[:end], best.Key[:end]),
+				cmp.Compare(best.Through[:end], e.Through[:end]))
 		}
 		if narrower > 0 || narrower == 0 && e.Spans(fields, key) {
 			best = e
