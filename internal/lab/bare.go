@@ -72,7 +72,7 @@ func NewBareNode(t TB, routed bool, ports ...uint16) *Cluster {
 		s.add(c.Backends, "address add %v dev lo", TunnelIP(f))
 		s.add(c.Backends, "route add default via %v table 1", BackendsIP(f).Prev())
 	}
-	for _, n := range []*Namespace{c.Namespace, c.Outside, c.Backends} {
+	for _, n := range append([]*Namespace{c.Namespace, c.Outside, c.Backends, c.Pod}, c.localPods...) {
 		n.Pipe(t, s[n], "ip", "-batch", "-")
 	}
 	for _, n := range []*Namespace{c.Outside, c.Backends} {
@@ -118,6 +118,10 @@ func (s scripts) tunnel(c *Cluster, f inet.Family) {
 	s.add(c.Namespace, "address add %v dev %s", PodGateway(f).Prev(), device)
 	s.add(c.Namespace, "neighbour add %v lladdr 02:00:00:00:01:02 dev %s", gateway, device)
 	s.add(c.Namespace, "route add %v via %v dev %s onlink metric 1", TunnelCIDR(f), gateway, device)
+
+	for _, pod := range append([]*Namespace{c.Pod}, c.localPods...) { // they have no fixed neighbour for that address
+		s.add(pod, "route add %v via %v dev eth0 onlink", PodGateway(f).Prev(), PodGateway(f))
+	}
 
 	back := pick(f, "169.254.0.1", "fe80::1")
 	s.add(c.Backends, add+" remote %v", device, 2, TunnelPort, underlay, "eth0", underlay.Prev())

@@ -41,7 +41,7 @@ func (p *Packet) state() uint32 {
 // track applies a rule that tells conntrack what to do.
 func (p *Packet) track(t ruleset.Track) {
 	switch {
-	case p.tracking != invalid:
+	case p.tracking != invalid && (p.tracking != untracked || !t.EndsSkip):
 	case t.Skip:
 		p.tracking = untracked
 	case t.Unknown:

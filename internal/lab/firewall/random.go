@@ -200,15 +200,18 @@ func (g *generator) iptablesChain(program string, hook byte, actions string) {
 }
 
 func (g *generator) nftables() {
-	for _, family := range []string{g.fill("<$ip|inet>"), g.fill("<$ip|inet|netdev>")} {
+	for _, family := range []string{g.fill("<$ip|inet>"), g.fill("<$ip|$ip|inet|inet|netdev|netdev|bridge>")} {
 		g.chains++
 		table := fmt.Sprint(family, " t", g.chains)
 		g.add("nft 'add table " + table + "'")
 		sets := len(g.Setup)
 		hooks := g.fill("<P|PO|S|POS|PO>") + g.fill("<pi|f|o|s|pf|io|fo|po|is>")
-		if family == "netdev" {
+		switch {
+		case family == "netdev":
 			hooks = g.fill("<n|n|nn|ne>")
-		} else if g.oneIn(4) {
+		case family == "bridge":
+			hooks = g.fill("<p|pf|is|fs|os>")
+		case g.oneIn(4):
 			hooks += g.fill("<I|p|o>")
 		}
 		for _, hook := range []byte(hooks) {
@@ -232,6 +235,12 @@ func (g *generator) nftablesChain(table string, hook byte, nat bool) {
 	}
 	kind, device, priority := "filter", "", g.priority(nat)
 	switch {
+	case strings.HasPrefix(table, "bridge"):
+		d.hook = 'B'
+		if hook == 'P' && priority > 0 { // the evaluator takes such a chain to come before a translated packet's route
+			d.actions = "B <drop|accept>"
+			d.matches = "B $ip $end $ne $net\nB th <dport|sport> $ne $span"
+		}
 	case nat:
 		kind, d.actions = "nat", nftablesNAT
 	case hook == 'O' && g.oneIn(2):
@@ -239,7 +248,7 @@ func (g *generator) nftablesChain(table string, hook byte, nat bool) {
 	case hook == 'N' || hook == 'E':
 		device = " device <eth0|eth1|$podlink|$clientlink|$tunnel|lo>"
 	}
-	if g.early = priority < -200; g.early {
+	if g.early = priority < -200; g.early && d.hook != 'B' {
 		d.actions += nftablesRaw
 	}
 	g.chains++

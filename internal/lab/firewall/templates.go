@@ -3,7 +3,7 @@ package firewall
 // Each line of a table here is some tags and a template. The tags say where it may be used:
 //
 //	P I F O S  in prerouting, input, forward, output or postrouting; * in all five
-//	N E        in ingress or egress
+//	N E B      in ingress, in egress, or in any hook of the bridge family
 //	4 6        in one family only
 //	p t        in a rule for the protocol $l; in one for TCP
 //	b          on a node with a bridge
@@ -124,46 +124,46 @@ ipset add nettriples $server,udp:22-80,$wide
 
 // A statement is among the matches, so that tests follow it.
 const nftablesMatches = `
-*NE   $ip saddr $ne <$net|$range|{ $podnet, $outside }|@addrs|@nets>
-*NE   $ip daddr $ne <$net|$range|{ $services, $far, $pod }|@addrs|@nets>
-*NE   $ip $end & $odd == $odd
+*NEB  $ip saddr $ne <$net|$range|{ $podnet, $outside }|@addrs|@nets>
+*NEB  $ip daddr $ne <$net|$range|{ $services, $far, $pod }|@addrs|@nets>
+*NEB  $ip $end & $odd == $odd
 *N    <iifname $ne <$link|"eth*"|{ eth0, $podlink }|@links>|iif $ne <$link|{ lo, eth1 }>>
 *E    <oifname $ne <$link|"veth*"|{ eth1, $podlink }|@links>|oif $ne <$link|{ lo, eth0 }>>
-*NEp  $l dport $ne <$span|@ports>
-*NEp  $l sport $ne <$span|@ports>
-*NE   th <dport|sport> $ne $span
-*NEt  tcp flags <syn|ack|& (syn or ack) == <syn|ack>|& (fin or syn or rst or ack) != syn|{ syn, ack }>
-*NE   $ip $end . <meta l4proto . th <dport|sport> $ne @triples|th <dport|sport> $ne @ranges>
-*NE   $ip saddr . $ip daddr $ne { $addr . $server, $client . $server }
+*NEBp $l dport $ne <$span|@ports>
+*NEBp $l sport $ne <$span|@ports>
+*NEB  th <dport|sport> $ne $span
+*NEBt tcp flags <syn|ack|& (syn or ack) == <syn|ack>|& (fin or syn or rst or ack) != syn|{ syn, ack }>
+*NEB  $ip $end . <meta l4proto . th <dport|sport> $ne @triples|th <dport|sport> $ne @ranges>
+*NEB  $ip saddr . $ip daddr $ne { $addr . $server, $client . $server }
 *N    iifname . $ip saddr $ne { eth0 . $outsidenet, $podlink . $podnet }
 *     fib $end type $ne <local|unicast|{ local, broadcast }>
 PIF   fib $end . iif type $ne <local|unicast>
 P     fib saddr <|. mark> <|. iif> oif <missing|exists|0>
 *N    meta pkttype $ne <host|broadcast|multicast>
-*NE   meta protocol $ne $ip
+*NEB  meta protocol $ne $ip
 OS?   meta <skuid|skgid> $ne <0|7>
 *     ct state $ne <new|established|invalid|untracked|{ established, related }|{ new, untracked }>
 *c    ct <state established,related|status <dnat|snat|seen-reply|assured|confirmed>|status & dnat == 0>
 *c    ct <direction $dir|$dir $ip $end $ne $net|zone <0|1>>
 *pc   ct <$dir proto-<src|dst> $ne <$port|{ 22, 80 }>|protocol $l>
-*NE   meta mark <$ne $mark|& <1|2> <==|!=> 0|{ 1, 3 }|1-2>
-*NE   meta mark <$ne $mark|& 1 == 1>
+*NEB  meta mark <$ne $mark|& <1|2> <==|!=> 0|{ 1, 3 }|1-2>
+*NEB  meta mark <$ne $mark|& 1 == 1>
 *c    ct mark <$ne $mark|& <1|2> <==|!=> 0>
-*NE   meta mark set <$mark|meta mark or <1|2>|meta mark xor 1>
-*NE   <counter|limit rate 1000/second burst 1000 packets|limit rate over 1000/second burst 1000 packets>
+*NEB  meta mark set <$mark|meta mark or <1|2>|meta mark xor 1>
+*NEB  <counter|limit rate 1000/second burst 1000 packets|limit rate over 1000/second burst 1000 packets>
 *     <$ip saddr $ne @seen|add @rates { $ip saddr limit rate 1000/second burst 1000 packets }>
 *NE?  meta cpu $ne 0
 `
 
 const nftablesMarks = `
-*NE  meta mark set <$mark|meta mark or 2|meta mark and 1|$ip $end map { $podnet : 1, $outsidenet : 2 }>
+*NEB  meta mark set <$mark|meta mark or 2|meta mark and 1|$ip $end map { $podnet : 1, $outsidenet : 2 }>
 *c   <ct mark set <$mark|meta mark|ct mark or 1>|meta mark set ct mark>
-*NE  <accept|return|counter>
+*NEB  <accept|return|counter>
 `
 
 const nftablesActions = nftablesMarks + `*NE  <drop|drop|accept>
 IFO  <reject|accept>
-*NE  <th dport vmap { 22 : $fate, 53-80 : $fate }|$ip $end vmap @fates|meta mark vmap { 0 : accept, 1 : $fate }>
+*NEB  <th dport vmap { 22 : $fate, 53-80 : $fate }|$ip $end vmap @fates|meta mark vmap { 0 : accept, 1 : $fate }>
 *    ct state vmap { established : accept, invalid : drop, untracked : $fate }
 `
 
@@ -172,10 +172,10 @@ PO <notrack|ct zone set <1|2>>
 `
 
 const nftablesJumps = `
-*NE <jump|jump|goto> $next
-*NE <jump|goto> $next
+*NEB  <jump|jump|goto> $next
+*NEB  <jump|goto> $next
 *NE <iifname|oifname> vmap { eth0 : jump $next, $podlink : goto $next, lo : $fate }
-*NE meta l4proto . th dport vmap { tcp . 80 : jump $next, udp . 53 : goto $next, tcp . 22 : $fate }
+*NEB  meta l4proto . th dport vmap { tcp . 80 : jump $next, udp . 53 : goto $next, tcp . 22 : $fate }
 `
 
 const nftablesNAT = nftablesMarks + `POp th dport { 22, 53, 80 } dnat $ip to <$server|$[$server$]:$port>

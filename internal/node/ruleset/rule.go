@@ -184,6 +184,8 @@ type (
 		// Skip is NOTRACK. Zone holds in both directions, and Unknown is set for any other kind of zone.
 		Skip, Unknown bool
 		Zone          uint16
+		// EndsSkip is set for nftables' zone, which holds even after a NOTRACK.
+		EndsSkip bool
 	}
 	// Account counts the packet in an nfacct object.
 	Account struct{ Object string }

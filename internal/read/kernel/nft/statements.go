@@ -29,10 +29,10 @@ func (d *decoder) setConntrack(key uint64, data nfnl.Attrs) {
 		d.assign(ruleset.FieldConnMark, v)
 	case key != unix.NFT_CT_ZONE:
 	case v.kind == kindConstant && v.size >= 2 && data.Find(unix.NFTA_CT_DIRECTION) == nil:
-		d.Add(ruleset.Track{Zone: binary.NativeEndian.Uint16(v.data)})
+		d.Add(ruleset.Track{Zone: binary.NativeEndian.Uint16(v.data), EndsSkip: true})
 	default:
 		d.mayHaveFailed(v)
-		d.Add(ruleset.Track{Unknown: true})
+		d.Add(ruleset.Track{Unknown: true, EndsSkip: true})
 	}
 }
 
