@@ -88,7 +88,7 @@ func (w *walk) routesTranslated(f *flow) bool {
 	w.routeIn(f, func(w *walk, f *flow) {
 		// IPv6 only looks at its forwarding setting later, so a packet that stays on the bridge doesn't need it.
 		switch stays := w.exit(f.way) == f.In; {
-		case !(stays && w.family == inet.IPv6) && w.refusesArrival(f):
+		case (!stays || w.family == inet.IPv4) && w.refusesArrival(f):
 		case stays:
 			w.crossBridge(f)
 		default:

@@ -11,11 +11,10 @@ import (
 // IPv6 finds a neighbour's hardware address with ICMPv6, which unlike ARP passes the IP hooks: RFC 4861. A firewall
 // that drops it breaks nothing until the address is forgotten, which takes under a minute.
 
-const (
-	icmpv6        inet.Protocol = 58
-	solicitation                = 135
-	advertisement               = 136
-)
+const icmpv6 inet.Protocol = 58
+
+// The types of its two messages.
+const solicitation, advertisement = 135, 136
 
 // discovery is an exchange between a host on a link and the node, or with across another host on that bridge.
 type discovery struct {

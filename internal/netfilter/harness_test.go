@@ -123,7 +123,7 @@ func saved(
 	return tables, ruleset.FirstOf{fromText, native}
 }
 
-func newTrial(c firewall.Call, real lab.Result, result *netfilter.Result, places []firewall.Place) *trial {
+func newTrial(c firewall.Call, got lab.Result, result *netfilter.Result, places []firewall.Place) *trial {
 	hostOf := func(addr netip.Addr) string {
 		if at := slices.IndexFunc(places, func(p firewall.Place) bool { return p.Addr == addr }); at >= 0 {
 			return places[at].Host
@@ -140,7 +140,7 @@ func newTrial(c firewall.Call, real lab.Result, result *netfilter.Result, places
 		}
 		return outcome{f.Server, f.Client.Addr}
 	}
-	tr := &trial{Call: c, real: real, result: result}
+	tr := &trial{Call: c, real: got, result: result}
 	for i := range result.Fates {
 		tr.ends = append(tr.ends, seen(&result.Fates[i]))
 	}

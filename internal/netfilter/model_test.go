@@ -125,11 +125,12 @@ func TestChainsThatEachJumpTwice(t *testing.T) {
 			[]netfilter.Cause{completed}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			text := "filter\n-A FORWARD -j c0\n-A FORWARD " + c.after + "\n"
+			var text strings.Builder
+			text.WriteString("filter\n-A FORWARD -j c0\n-A FORWARD " + c.after + "\n")
 			for i := range depth {
-				text += strings.Repeat(fmt.Sprintf("-A c%d %s -j c%d\n", i, c.jump, i+1), 2)
+				text.WriteString(strings.Repeat(fmt.Sprintf("-A c%d %s -j c%d\n", i, c.jump, i+1), 2))
 			}
-			e, q := model(t, nil, text+fmt.Sprintf("-A c%d %s", depth, c.last))
+			e, q := model(t, nil, text.String()+fmt.Sprintf("-A c%d %s", depth, c.last))
 			r := e.Evaluate(q)
 			expect(t, r, len(c.want) > 1, c.want...)
 			if r.Work > fewMilliseconds || len(r.Steps) > fewMilliseconds {
@@ -201,11 +202,12 @@ func TestUntilEndsAtAFate(t *testing.T) {
 }
 
 func TestTooManyForksLoseOnlyTheBitsThatDiffer(t *testing.T) {
-	text := "filter\n-A FORWARD -j MARK --set-xmark 0x1000000/0x1000000\n"
+	var rules strings.Builder
 	for bit := range 20 {
-		text += fmt.Sprintf("-A FORWARD %s -j MARK --set-xmark %d/%[2]d\n", unknowable, 1<<bit)
-		text += fmt.Sprintf("-A FORWARD %s -m recent --set --name list%d\n", unknowable, bit)
+		fmt.Fprintf(&rules, "-A FORWARD %s -j MARK --set-xmark %d/%[2]d\n", unknowable, 1<<bit)
+		fmt.Fprintf(&rules, "-A FORWARD %s -m recent --set --name list%d\n", unknowable, bit)
 	}
+	text := "filter\n-A FORWARD -j MARK --set-xmark 0x1000000/0x1000000\n" + rules.String()
 	e, q := model(t, nil, text+"-A FORWARD -m mark --mark 0/0x1000000 -j DROP")
 	r := e.Evaluate(q)
 	expect(t, r, false, netfilter.Completed)

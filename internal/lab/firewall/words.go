@@ -64,7 +64,7 @@ func (w words) fill(template string, rng *rand.Rand) string {
 		chosen = choices[rng.IntN(len(choices))]
 	} else {
 		rest = strings.TrimLeft(template[at+2:], "abcdefghijklmnopqrstuvwxyz2")
-		if strings.Contains("[]", template[at+1:at+2]) {
+		if template[at+1] == '[' || template[at+1] == ']' {
 			rest = template[at+2:]
 		}
 		name := template[at+1 : len(template)-len(rest)]
