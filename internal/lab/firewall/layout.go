@@ -1,6 +1,7 @@
 package firewall
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -119,7 +120,7 @@ func (c Call) Source() netip.Addr {
 // Dial makes a call as a first client. A TCP connection counts as answered once its server has accepted it.
 func (n *Node) Dial(t lab.TB, c Call) lab.Result {
 	t.Helper()
-	if err := n.Forget(); err != nil {
+	if err := errors.Join(n.forgetTunnel(), n.forgetClients()); err != nil {
 		t.Fatalf("%v", err)
 	}
 	hosts := map[string]*lab.Namespace{

@@ -24,6 +24,9 @@ type Node struct {
 	settings [][2]string
 	// netlink is a socket for conntrack.
 	netlink int
+	// devices has the interfaces' counters, and tunnelled holds the tunnel's as they were last.
+	devices   *os.File
+	tunnelled string
 }
 
 // tracking keeps conntrack on, as kube-proxy's rules do. The kernel runs it only while some rule needs it.
@@ -35,13 +38,19 @@ func NewNode(t lab.TB, layout Layout) *Node {
 	n := &Node{Cluster: lab.NewBareNode(t, layout.Routed, Ports()...), Layout: layout}
 	n.Pipe(t, tracking, "nft", "-f", "-")
 	err := n.Do(func() (err error) {
+		if n.devices, err = os.Open("/proc/thread-self/net/dev"); err != nil {
+			return err
+		}
 		n.netlink, err = unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_NETFILTER)
 		return err
 	})
 	if err != nil {
 		t.Fatalf("%v", err)
 	}
-	t.Cleanup(func() { unix.Close(n.netlink) })
+	t.Cleanup(func() {
+		unix.Close(n.netlink)
+		n.devices.Close()
+	})
 	return n
 }
 
@@ -136,16 +145,33 @@ func (n *Node) set(assignments []string) (err error) {
 	return err
 }
 
-// Forget empties conntrack and the lists of the recent match, so that the next client is a first one.
-func (n *Node) Forget() error {
-	const deleteEntries, size = 2, unix.SizeofNlMsghdr + 4 // IPCTNL_MSG_CT_DELETE, which with no tuple takes all
-	message := make([]byte, size)
-	binary.NativeEndian.PutUint32(message, size)
+// forgetTunnel empties conntrack if the tunnel has been used. Each call has a port of its own, but those of the
+// tunnel's packets are hashes, which can repeat. Doing so after every call would double the cost of a test.
+func (n *Node) forgetTunnel() error {
+	text := make([]byte, 4096)
+	size, err := unix.Pread(int(n.devices.Fd()), text, 0)
+	if err != nil {
+		return err
+	}
+	_, counters, _ := strings.Cut(string(text[:size]), lab.Tunnel(n.Family))
+	if counters, _, _ = strings.Cut(counters, "\n"); counters == n.tunnelled {
+		return nil
+	}
+	n.tunnelled = counters
+
+	const deleteEntries, length = 2, unix.SizeofNlMsghdr + 4 // IPCTNL_MSG_CT_DELETE, which with no tuple takes all
+	message := make([]byte, length)
+	binary.NativeEndian.PutUint32(message, length)
 	binary.NativeEndian.PutUint16(message[4:], unix.NFNL_SUBSYS_CTNETLINK<<8|deleteEntries)
 	binary.NativeEndian.PutUint16(message[6:], unix.NLM_F_REQUEST)
-	_, err := unix.Write(n.netlink, message)
-	if err != nil || !slices.ContainsFunc(n.loaded, func(c string) bool { return strings.Contains(c, "-m recent") }) {
-		return err
+	_, err = unix.Write(n.netlink, message)
+	return err
+}
+
+// forgetClients empties the lists of the recent match.
+func (n *Node) forgetClients() error {
+	if !slices.ContainsFunc(n.loaded, func(c string) bool { return strings.Contains(c, "-m recent") }) {
+		return nil
 	}
 	return n.Do(func() error {
 		lists, err := filepath.Glob("/proc/thread-self/net/xt_recent/*")
