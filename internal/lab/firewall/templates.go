@@ -60,7 +60,6 @@ OS?  -m owner $not <--uid-owner <0|7>|--gid-owner 0|--socket-exists>
 *c   -m conntrack <$not --ct<orig|repl><src|dst>port $ports|--ctdir <ORIGINAL|REPLY>>
 *c   -m conntrack $not --ctstatus <SEEN_REPLY|ASSURED|CONFIRMED|EXPECTED>
 *    -m mark $not --mark $bits
-*    -m mark $not --mark $bits
 *c   -m connmark $not --mark $bits
 *    -m set $not --match-set <ips|nets|ports|both> $side
 *    -m set $not --match-set <ipports|netports|links> $side,$side
