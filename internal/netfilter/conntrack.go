@@ -21,6 +21,8 @@ type Entry struct {
 	mark Bits
 	// hadNAT tells, for each side, that the NAT chains have had their one chance.
 	hadNAT [2]bool
+	// redirected is set by a DNAT. The status shows only one that has changed the address.
+	redirected bool
 	// masqueradedOn is the interface whose address the client was given, or zero.
 	masqueradedOn routing.LinkIndex
 }
@@ -135,7 +137,7 @@ func (w *walk) translate(f *flow, hook ruleset.Hook, to netip.AddrPort) bool {
 	if to.Port() != 0 {
 		server.Ports = Ports{to.Port(), to.Port()}
 	}
-	f.Entry.hadNAT[ruleset.Dst] = true
+	f.Entry.hadNAT[ruleset.Dst], f.Entry.redirected = true, true
 	if *server != f.Entry.Original.Dst {
 		f.Entry.Status |= ruleset.StatusDNAT
 	}

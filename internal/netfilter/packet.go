@@ -28,10 +28,8 @@ type Packet struct {
 	labels
 }
 
-// IsTranslated reports whether a DNAT or IPVS has taken the packet's connection.
-func (p *Packet) IsTranslated() bool {
-	return p.tracking == tracked && p.Entry.Reply.Src != p.Entry.Original.Dst
-}
+// IsTranslated reports whether a DNAT or IPVS has taken the packet's connection, even to the address that it had.
+func (p *Packet) IsTranslated() bool { return p.ViaIPVS || p.tracking == tracked && p.Entry.redirected }
 
 // Role is which of a connection's packets one is.
 type Role uint8

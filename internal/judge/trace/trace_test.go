@@ -271,3 +271,25 @@ func FuzzTrace(f *testing.F) {
 		}
 	})
 }
+
+// A DNAT to the address that a packet already has leaves no trace in conntrack's status, yet its mark counts.
+func TestEndpointThatIsItsOwnFrontendIsMasqueraded(t *testing.T) {
+	tracer := tracerOf(tablesOf(t, `*nat
+:PREROUTING ACCEPT [0:0]
+:POSTROUTING ACCEPT [0:0]
+:KUBE-SERVICES - [0:0]
+:KUBE-POSTROUTING - [0:0]
+:KUBE-SVC-A - [0:0]
+-A PREROUTING -j KUBE-SERVICES
+-A POSTROUTING -j KUBE-POSTROUTING
+-A KUBE-POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE
+-A KUBE-SERVICES -d 10.244.0.1/32 -p tcp -m tcp --dport 80 -j KUBE-SVC-A
+-A KUBE-SVC-A -j MARK --set-xmark 0x4000/0x4000
+-A KUBE-SVC-A -j DNAT --to-destination 10.244.0.1:80
+COMMIT
+`))
+	fe := service.Frontend{Addr: netip.MustParseAddr("10.244.0.1"), Port: 80, Protocol: inet.TCP}
+	if o := at(tracer.Row(fe).Actual.Outside, "198.51.100.1"); !o.Masqueraded || o.Unmasqueraded {
+		t.Errorf("want it masqueraded, got %+v", o)
+	}
+}

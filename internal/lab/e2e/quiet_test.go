@@ -212,6 +212,8 @@ func TestQuietSurroundings(t *testing.T) {
 				"{podport}", endpoint(f, 99).String(),
 			).Replace(quietNeighbours)
 			for _, n := range nodes {
+				// A node-local DNS cache holds the address that it keeps from conntrack.
+				n.Run(t, "ip", "address", "add", c.Frontend(t, "web", f).Addr().String(), "dev", "lo")
 				if n.backend == lab.IPTablesLegacy {
 					must(t, n.write(f, script))
 					continue
