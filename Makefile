@@ -60,7 +60,7 @@ soak: build/exporter ## Watch the exporter's resources through long churn, and b
 	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags $(TAGS) -timeout=2h -v -run '^TestSoak' ./internal/lab/e2e
 
 bench: build/exporter ## Measure the exporter beside kube-proxy (BENCHFLAGS)
-	@$(TOOLS) demo
+	@$(TOOLS) demo test
 	$(STATIC) go build -o build/ ./internal/lab/bench
 	LAB_EXPORTER=$(CURDIR)/build/exporter build/bench $(BENCHFLAGS)
 

@@ -19,10 +19,10 @@ func decideSaved(f facts, mismatches []*compare.Mismatch) Verdict {
 		return because(NoServices)
 	}
 
-	wrong, doubt := slices.Clone(mismatches), NoneOverdue
+	wrong, whyUnknown := slices.Clone(mismatches), NoneOverdue
 	leaveOut := func(why Ground, test func(*compare.Mismatch) bool) {
 		if slices.ContainsFunc(wrong, test) {
-			wrong, doubt = slices.DeleteFunc(wrong, test), why
+			wrong, whyUnknown = slices.DeleteFunc(wrong, test), why
 		}
 	}
 	if f.Saved.PartialObjects {
@@ -37,8 +37,8 @@ func decideSaved(f facts, mismatches []*compare.Mismatch) Verdict {
 	switch {
 	case len(wrong) > 0 || f.Fault != nil:
 		return stale(wrong, f.Fault)
-	case doubt != NoneOverdue:
-		return because(doubt)
+	case whyUnknown != NoneOverdue:
+		return because(whyUnknown)
 	case f.Obstacle != nil:
 		return because(Untraceable)
 	case f.Used:

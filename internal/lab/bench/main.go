@@ -19,13 +19,14 @@ import (
 type part string
 
 const (
-	plainPart   part = "plain"
-	syncPart    part = "sync"
-	filesPart   part = "files"
-	awkwardPart part = "awkward"
-	widePart    part = "wide"
-	foreignPart part = "foreign"
-	ipvsPart    part = "ipvs"
+	plainPart    part = "plain"
+	syncPart     part = "sync"
+	filesPart    part = "files"
+	awkwardPart  part = "awkward"
+	widePart     part = "wide"
+	foreignPart  part = "foreign"
+	firewallPart part = "firewall"
+	ipvsPart     part = "ipvs"
 )
 
 type settings struct {
@@ -72,7 +73,7 @@ func parseSize(word string) (int, error) {
 
 func parseFlags() settings {
 	s := settings{
-		parts: []part{plainPart, syncPart, filesPart, awkwardPart, widePart, foreignPart, ipvsPart},
+		parts: []part{plainPart, syncPart, filesPart, awkwardPart, widePart, foreignPart, firewallPart, ipvsPart},
 		sizes: []int{500, 5000}, backends: lab.Backends(),
 	}
 	listFlag(&s.parts, "parts", "tables to make", oneOf(s.parts))
@@ -94,8 +95,9 @@ func main() {
 		os.Exit(lab.Run(s.ipvsGuest))
 	}
 	code := lab.Run(s.bySize)
+	measures := map[part]func(lab.TB){widePart: s.wide, foreignPart: s.foreign, firewallPart: s.firewalls, ipvsPart: s.ipvs}
 	for _, p := range s.parts {
-		if measure := map[part]func(lab.TB){widePart: s.wide, foreignPart: s.foreign, ipvsPart: s.ipvs}[p]; measure != nil {
+		if measure := measures[p]; measure != nil {
 			code |= lab.Run(measure)
 		}
 	}

@@ -46,8 +46,8 @@ func (s *story) emptyChain(backend lab.Backend, service string) {
 	s.cluster.Run(s.t, command[0], command[1:]...)
 }
 
-// culprit prints what /status says of the latest change that broke a frontend.
-func (s *story) culprit() {
+// latestDamage prints what /status says of the latest change that broke a frontend.
+func (s *story) latestDamage() {
 	var status struct {
 		Changes []struct{ Effect, Description string }
 	}

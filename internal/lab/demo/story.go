@@ -65,7 +65,7 @@ func tell(t lab.TB, backend lab.Backend) *story {
 
 	fmt.Println("\n5. Empty one of kube-proxy's chains behind its back, and ask the exporter what happened.")
 	s.emptyChain(backend, "db")
-	s.culprit()
+	s.latestDamage()
 	return s
 }
 
