@@ -309,7 +309,11 @@ func (t *tester) routeType(side ruleset.Side, on Interface) number {
 // addressType returns the kind of route that the local table has for an address, as the kernel numbers it.
 // on is zero, or the interface that a local address must belong to.
 func (r *router) addressType(a netip.Addr, on Interface) number {
-	kind, link := r.localRoute(a)
+	var by routing.LinkIndex
+	if on.Link != nil && r.family == inet.IPv6 { // which, unlike IPv4, finds an address on each link that has it
+		by = on.Link.Index
+	}
+	kind, link := r.localRoute(a, by)
 	switch {
 	case kind == routing.Multicast:
 		return exactly(unix.RTN_MULTICAST)
@@ -326,7 +330,7 @@ func (r *router) addressType(a netip.Addr, on Interface) number {
 }
 
 // localRoute returns what the local table says of an address, and of which link. That is zero if it isn't known.
-func (r *router) localRoute(a netip.Addr) (routing.Kind, routing.LinkIndex) {
+func (r *router) localRoute(a netip.Addr, by routing.LinkIndex) (routing.Kind, routing.LinkIndex) {
 	local := r.locals.Local(a)
 	switch {
 	case a.IsLoopback():
@@ -336,7 +340,7 @@ func (r *router) localRoute(a netip.Addr) (routing.Kind, routing.LinkIndex) {
 	case local == No:
 		return routing.Unicast, 0
 	}
-	if route := r.state.Find(routing.LocalTable, netip.Addr{}, a, 0); route != nil && len(route.Hops) > 0 {
+	if route := r.state.Find(routing.LocalTable, netip.Addr{}, a, by); route != nil && len(route.Hops) > 0 {
 		return route.Kind, route.Hops[0].Link
 	} else if route != nil {
 		return route.Kind, 0
