@@ -89,6 +89,8 @@ func (w *walk) routesTranslated(f *flow) bool {
 		// IPv6 only looks at its forwarding setting later, so a packet that stays on the bridge doesn't need it.
 		switch stays := w.exit(f.way) == f.In; {
 		case (!stays || w.family == inet.IPv4) && w.refusesArrival(f):
+		case stays && f.In.Link.Hairpin && !w.question.RulesOnly:
+			w.crossPromiscuous(f)
 		case stays:
 			w.crossBridge(f)
 		default:
@@ -96,6 +98,29 @@ func (w *walk) routesTranslated(f *flow) bool {
 		}
 	})
 	return true
+}
+
+// crossPromiscuous is crossBridge for a translated packet on a promiscuous bridge, which also hands the node a copy
+// to route. Kernels differ on whether that keeps its conntrack entry. It only counts where it could save a connection.
+func (w *walk) crossPromiscuous(f *flow) {
+	original, first := w.flows.copy(f), len(w.record.Fates)
+	w.crossBridge(f)
+	if len(w.record.Fates) == first || w.record.mayComplete(first) {
+		return
+	}
+	before, sent, until := w.record.mark(), len(w.sent), w.question.Until
+	w.question.Until = nil
+	for _, tracking := range []tracking{original.tracking, invalid} {
+		routed := w.flows.copy(original)
+		routed.tracking = tracking
+		w.upFromBridge(routed, (*walk).inputOrForward)
+	}
+	saves := w.record.mayComplete(before.fates)
+	w.record.rewind(before)
+	w.sent, w.question.Until = w.sent[:sent], until
+	if saves {
+		w.giveUp(original, "the copy that a promiscuous bridge hands the node")
+	}
 }
 
 // crossUnseen is crossBridge for a bridge that skips the IP hooks.

@@ -2,7 +2,6 @@ package netfilter
 
 import (
 	"net/netip"
-	"slices"
 
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/routing"
@@ -109,7 +108,7 @@ func (w *walk) stopped(f *flow, d discovery, messages [2]message) *message {
 	passes := func(m message) bool {
 		defer w.record.rewind(before)
 		w.announce(w.flows.copy(f), d, m)
-		return slices.ContainsFunc(w.record.Fates[before.fates:], func(f Fate) bool { return f.Cause <= Unknown })
+		return w.record.mayComplete(before.fates)
 	}
 	for _, m := range messages {
 		linkLocal := m

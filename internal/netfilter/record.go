@@ -1,5 +1,7 @@
 package netfilter
 
+import "slices"
+
 // maxWork bounds one evaluation to a fraction of a second. A Service of 5,000 endpoints takes a twentieth of it.
 const maxWork = 5_000_000
 
@@ -98,6 +100,11 @@ type mark struct {
 }
 
 func (r *record) mark() mark { return mark{len(r.Steps), len(r.Fates), r.Forked} }
+
+// mayComplete reports whether some fate, from one on, is no certain failure.
+func (r *record) mayComplete(first int) bool {
+	return slices.ContainsFunc(r.Fates[first:], func(f Fate) bool { return f.Cause <= Unknown })
+}
 
 func (r *record) rewind(m mark) {
 	r.Steps, r.Fates, r.Forked = r.Steps[:m.steps], r.Fates[:m.fates], m.forked

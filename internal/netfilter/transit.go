@@ -238,6 +238,9 @@ func (w *walk) confirm(f *flow) {
 }
 
 func (w *walk) postroute(f *flow) {
+	if f.Tunnel != nil && f.In == (Interface{}) { // this hook takes it to have come by its tunnel
+		f.In = Interface{Link: f.Tunnel}
+	}
 	f.Out = w.exit(f.way)
 	w.hook(w.hooks.ip[ruleset.Postrouting], f, (*walk).transmit)
 }
