@@ -55,7 +55,7 @@ func (w *walk) sendsStraight(f *flow, bridge *routing.Link) bool {
 			return a.Link == bridge.Index && a.Prefix.Contains(addr)
 		})
 	}
-	if w.isLocal(f.Dst.Addr) == Yes {
+	if w.isLocal(f.Dst.Addr) == Yes || w.family == inet.IPv6 && w.owns(f.Dst.Addr) {
 		return false
 	}
 	if w.state.SettingsUnknown { // the subnets are not known either

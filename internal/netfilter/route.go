@@ -184,7 +184,12 @@ func (t *tester) waysFrom(first int, l *lookup, ways []Way) []Way {
 			if route == nil || route.Kind == routing.Throw || isSuppressed(route, rule) {
 				continue
 			}
-			ways = addRoute(ways, rule, route)
+			// flannel's IPv6 address is also its bridge's anycast address. It is delivered, but its type isn't local.
+			if route.Kind == routing.Anycast && t.owns(l.Dst.Addr) {
+				ways = addWay(ways, Way{Kind: routing.Local, Rule: rule, Route: route})
+			} else {
+				ways = addRoute(ways, rule, route)
+			}
 		default:
 			ways = addWay(ways, Way{Kind: rule.Kind, Rule: rule})
 		}
@@ -278,6 +283,11 @@ func (t *tester) passesRule(rule *routing.Rule, l *lookup) Answer {
 	return answer.unless(rule.Not)
 }
 
+// owns reports whether an interface has an address.
+func (r *router) owns(a netip.Addr) bool {
+	return slices.ContainsFunc(r.state.Addresses, func(own routing.Address) bool { return own.Prefix.Addr() == a })
+}
+
 func (r *router) isLocal(a netip.Addr) Answer {
 	return is(r.addressType(a, Interface{}) == exactly(unix.RTN_LOCAL))
 }
@@ -345,8 +355,7 @@ func (r *router) localRoute(a netip.Addr, by routing.LinkIndex) (routing.Kind, r
 	} else if route != nil {
 		return route.Kind, 0
 	}
-	isOwn := func(own routing.Address) bool { return own.Prefix.Addr() == a }
-	if local == Yes || !a.IsValid() || len(r.state.Routes) == 0 && slices.ContainsFunc(r.state.Addresses, isOwn) {
+	if local == Yes || !a.IsValid() || len(r.state.Routes) == 0 && r.owns(a) {
 		return routing.Local, 0
 	}
 	return routing.Unicast, 0

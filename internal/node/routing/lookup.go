@@ -28,16 +28,11 @@ func (s *State) LinkNamed(name string) *Link {
 }
 
 // SortRoutes orders routes so that, within a table, the first that holds an address is the one that the kernel takes.
-// Routes that tie keep the kernel's order, but an address that is both the node's own and a subnet's
-// anycast address, as flannel's in IPv6, counts as its own.
+// Routes that tie keep the kernel's order.
 func SortRoutes(routes []Route) {
-	last := map[Kind]int{Anycast: 1}
 	slices.SortStableFunc(routes, func(a, b Route) int {
-		if order := a.compare(b.Table, b.To); order != 0 {
-			return order
-		}
-		return cmp.Or(cmp.Compare(b.From.Bits(), a.From.Bits()), cmp.Compare(a.Metric, b.Metric),
-			last[a.Kind]-last[b.Kind])
+		return cmp.Or(a.compare(b.Table, b.To), cmp.Compare(b.From.Bits(), a.From.Bits()),
+			cmp.Compare(a.Metric, b.Metric))
 	})
 }
 
