@@ -212,6 +212,11 @@ func (t *tester) stateIn(term ruleset.StateIn) Answer {
 	if t.table.ID.Layer == ruleset.LayerBridge {
 		return Maybe
 	}
+	// Kernels differ on whether a zone's template counts as an entry, which is what this pair of states tests.
+	isTemplate := t.packet.tracking == template || t.packet.tracking == templateWithUnknownZone
+	if isTemplate && term == (ruleset.StateIn{Invalid: true, Untracked: true, Not: term.Not}) {
+		return Maybe
+	}
 	state, status := t.packet.state(), uint32(0)
 	if t.packet.tracking == tracked {
 		status = t.packet.Entry.Status
