@@ -75,7 +75,14 @@ func (w *walk) routeAgain(f *flow) {
 		w.flows.push(f)
 		return
 	}
-	w.route(f, f.lookup(w.loopback()), func(w *walk, f *flow) {
+	// It only reads the protocol and the ports if a rule for arriving packets tests them: fib_rule_requires_fldissect.
+	l := f.lookup(w.loopback())
+	if !slices.ContainsFunc(w.rules, func(r routing.Rule) bool {
+		return r.In != w.lo.Name && (r.Protocol != 0 || r.SrcPorts != nil || r.DstPorts != nil)
+	}) {
+		l.protocol, l.Src.Ports, l.Dst.Ports = noProtocol, Ports{}, Ports{}
+	}
+	w.route(f, l, func(w *walk, f *flow) {
 		if !w.stopsLocalNet(f, w.exit(f.way), f.Src) {
 			w.flows.push(f)
 		}
