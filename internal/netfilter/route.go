@@ -107,6 +107,20 @@ func (p *Packet) lookup(in Interface) lookup {
 	return lookup{Tuple: p.Tuple, protocol: p.Protocol, in: in, mark: p.Mark, fromSocket: p.FromSocket}
 }
 
+// ofPacket returns a lookup that the kernel makes for a packet, and not for a socket. That has a protocol and ports
+// only if some rule for arriving packets tests them. See fib_rule_requires_fldissect in
+// https://github.com/torvalds/linux/blob/v6.1/include/net/fib_rules.h.
+func (r *router) ofPacket(l lookup) lookup {
+	for i := range r.rules {
+		rule := &r.rules[i]
+		if rule.In != r.lo.Name && (rule.Protocol != 0 || rule.SrcPorts != nil || rule.DstPorts != nil) {
+			return l
+		}
+	}
+	l.protocol, l.Src.Ports, l.Dst.Ports = noProtocol, Ports{}, Ports{}
+	return l
+}
+
 // ways appends every way that a packet may be routed. With more than one, some test has answered maybe.
 func (t *tester) ways(l *lookup, ways []Way) []Way {
 	local := t.locals.Local(l.Dst.Addr)

@@ -75,14 +75,7 @@ func (w *walk) routeAgain(f *flow) {
 		w.flows.push(f)
 		return
 	}
-	// It only reads the protocol and the ports if a rule for arriving packets tests them: fib_rule_requires_fldissect.
-	l := f.lookup(w.loopback())
-	if !slices.ContainsFunc(w.rules, func(r routing.Rule) bool {
-		return r.In != w.lo.Name && (r.Protocol != 0 || r.SrcPorts != nil || r.DstPorts != nil)
-	}) {
-		l.protocol, l.Src.Ports, l.Dst.Ports = noProtocol, Ports{}, Ports{}
-	}
-	w.route(f, l, func(w *walk, f *flow) {
+	w.route(f, w.ofPacket(f.lookup(w.loopback())), func(w *walk, f *flow) {
 		if !w.stopsLocalNet(f, w.exit(f.way), f.Src) {
 			w.flows.push(f)
 		}
@@ -196,7 +189,7 @@ func (w *walk) routeArriving(f *flow) {
 // routeIn makes the routing decision for a packet that has arrived.
 func (w *walk) routeIn(f *flow, next onward) {
 	if !w.stopsLocalNet(f, f.In, f.Dst) && !w.stopsLocalNet(f, f.In, f.Src) {
-		w.route(f, f.lookup(f.In), next)
+		w.route(f, w.ofPacket(f.lookup(f.In)), next)
 	}
 }
 
@@ -320,7 +313,7 @@ func (w *walk) stopsSource(f *flow) bool {
 	if w.family != inet.IPv4 || in == nil || w.question.RulesOnly {
 		return false
 	}
-	back := lookup{Tuple: f.reversed(), protocol: f.Protocol, in: w.exit(f.way)}
+	back := w.ofPacket(lookup{Tuple: f.reversed(), protocol: f.Protocol, in: w.exit(f.way)})
 	if in.SrcValidMark {
 		back.mark = f.Mark
 	}
