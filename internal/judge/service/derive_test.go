@@ -8,6 +8,7 @@ import (
 
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/routing"
 )
 
 // endpoints makes a slice from words such as "1 2:local,term": endpoint numbers and their traits.
@@ -117,10 +118,8 @@ func TestVersionsDecideWhatIsClaimed(t *testing.T) {
 }
 
 func TestIPVSTakesNoBroadcastAddressAsAnEndpoint(t *testing.T) {
-	host := &network.Host{IPv4: &network.Stack{FromNode: network.Routes{
-		{First: netip.MustParseAddr("10.0.0.7"), Route: network.Route{Kind: network.Broadcast}},
-		{First: netip.MustParseAddr("10.0.0.8")},
-	}}}
+	broadcast := routing.Route{To: netip.MustParsePrefix("10.0.0.7/32"), Kind: routing.Broadcast}
+	host := &network.Host{IPv4: &network.Stack{Routing: &routing.State{Routes: []routing.Route{broadcast}}}}
 	for _, c := range []struct {
 		mode       Mode
 		from, want string

@@ -12,8 +12,10 @@ import (
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/lab"
+	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
+	"proxyhealth_exporter/internal/node/routing"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -82,24 +84,19 @@ func (n *node) read() *network.Host {
 	return n.poller.Latest().Value
 }
 
-// wantRoutes takes, for each destination, its routes from the node, pods and outside, such as "eth0 local ?".
+// wantRoutes takes, for each destination, the interface by which the node sends to it, or else the kind of route.
 func (n *node) wantRoutes(want map[string]string) {
 	n.t.Helper()
 	h := n.read()
-	for to, routes := range want {
-		var got []string
-		for _, from := range []network.Origin{network.Node, network.Pod, network.Outside} {
-			switch r := h.Of(inet.FamilyOf(addr(to))).Route(from, addr(to)); {
-			case r.Interface != "":
-				got = append(got, r.Interface)
-			case r.Kind == network.Unknown:
-				got = append(got, "?")
-			default:
-				got = append(got, string(r.Kind))
-			}
+	for to, route := range want {
+		state := h.Of(inet.FamilyOf(addr(to))).Routing
+		way := netfilter.WayFromNode(state, addr(to))
+		got := string(way.Kind)
+		if way.Kind == routing.Unicast && way.Hop.Link != 0 {
+			got = state.Link(way.Hop.Link).Name
 		}
-		if strings.Join(got, " ") != routes {
-			n.t.Errorf("routes to %s are %q, want %q", to, got, routes)
+		if got != route {
+			n.t.Errorf("the route to %s is %q, want %q", to, got, route)
 		}
 	}
 }
@@ -115,25 +112,26 @@ func TestRoutesFollowTheKernel(t *testing.T) {
 	n := newNode(t)
 	n.podBridge()
 	n.wantRoutes(map[string]string{
-		"10.96.0.1": "eth0 eth0 eth0", "10.244.0.7": "cni0 cni0 cni0", "192.0.2.10": "local local local",
-		"fd00:96::1": "eth0 eth0 eth0", "fd00:244::7": "cni0 cni0 cni0", "2001:db8::10": "local local local",
+		"10.96.0.1": "eth0", "10.244.0.7": "cni0", "192.0.2.10": "local",
+		"fd00:96::1": "eth0", "fd00:244::7": "cni0", "2001:db8::10": "local",
 	})
-	if got := n.read().IPv6.Route(network.Node, addr("fd00:244::7")).Source; got != addr("fd00:244::1") {
+	state, pod := n.state(inet.IPv6), addr("fd00:244::7")
+	if got := netfilter.WayFromNode(state, pod).SourceFor(state, pod); got != addr("fd00:244::1") {
 		t.Errorf("the node sends to its pods from %v", got)
 	}
 
 	n.ip("route add blackhole 10.96.0.0/16", "route add 10.96.1.0/24 via 192.0.2.1",
 		"route add blackhole fd00:96::/112",
 		"route add prohibit 10.97.0.0/16", "route add unreachable fd00:97::/112")
-	const blackhole, unreachable = "blackhole blackhole blackhole", "unreachable unreachable unreachable"
+	const blackhole, unreachable = "blackhole", "unreachable"
 	n.wantRoutes(map[string]string{
-		"10.95.255.255": "eth0 eth0 eth0", "10.96.0.1": blackhole,
-		"10.96.1.1": "eth0 eth0 eth0", "10.96.2.0": blackhole,
-		"10.97.0.1": unreachable, "fd00:96::1": blackhole, "fd00:97::1": unreachable, "fd00:96::1:0": "eth0 eth0 eth0",
+		"10.95.255.255": "eth0", "10.96.0.1": blackhole,
+		"10.96.1.1": "eth0", "10.96.2.0": blackhole,
+		"10.97.0.1": "prohibit", "fd00:96::1": blackhole, "fd00:97::1": unreachable, "fd00:96::1:0": "eth0",
 	})
 
 	n.ip("route del default via 192.0.2.1", "route del default via 2001:db8::1")
-	n.wantRoutes(map[string]string{"10.98.0.1": unreachable, "fd00:98::1": unreachable, "10.244.0.7": "cni0 cni0 cni0"})
+	n.wantRoutes(map[string]string{"10.98.0.1": unreachable, "fd00:98::1": unreachable, "10.244.0.7": "cni0"})
 }
 
 func TestPolicyRoutingCounts(t *testing.T) {
@@ -143,13 +141,24 @@ func TestPolicyRoutingCounts(t *testing.T) {
 		"route add 10.5.0.0/16 nexthop via 192.0.2.1 nexthop via 198.51.100.1",
 		"route add blackhole 10.3.0.0/16", "route add 10.3.0.0/16 via 198.51.100.1 table 8",
 		"route add blackhole 10.4.0.0/16", "route add 10.4.0.0/16 via 198.51.100.1 table 9")
-	n.wantRoutes(map[string]string{"10.1.0.1": "eth0 eth0 eth0", "10.3.0.1": "blackhole blackhole blackhole"})
+	n.wantRoutes(map[string]string{"10.1.0.1": "eth0", "10.3.0.1": "blackhole"})
 	n.ip("rule add iif cni0 to 10.1.0.0/17 table 7", "rule add to 10.2.0.0/16 blackhole",
 		"rule add fwmark 0x4000/0x4000 table 8", "rule add ipproto tcp table 9", "rule add fwmark 0x80000 table main")
 	n.wantRoutes(map[string]string{
-		"10.1.0.1": "eth0 eth1 eth0", "10.1.128.1": "eth0 eth0 eth0", "10.2.0.1": "blackhole blackhole blackhole",
-		"10.3.0.1": "blackhole ? ?", "10.4.0.1": "? ? ?", "10.5.0.1": "unicast unicast unicast",
+		"10.1.0.1": "eth0", "10.1.128.1": "eth0", "10.2.0.1": "blackhole", "10.3.0.1": "blackhole",
+		"10.4.0.1": "unicast", "10.5.0.1": "unicast", // these depend on more than the address
 	})
+	for to, want := range map[string]string{"10.1.0.1": "eth1", "10.1.128.1": "eth0"} {
+		state := n.state(inet.IPv4)
+		evaluator := netfilter.New(netfilter.Node{Family: inet.IPv4, Routing: state, Source: &netfilter.Plain{}})
+		fates := evaluator.Evaluate(netfilter.Question{
+			Protocol: inet.UDP, From: addr("10.244.0.7"), To: netip.AddrPortFrom(addr(to), 53), RequestOnly: true,
+			Arrival: netfilter.InterfaceOf(state.LinkNamed("cni0")),
+		}).Fates
+		if len(fates) != 1 || fates[0].Exit.Hop.Link != state.LinkNamed(want).Index {
+			t.Errorf("a pod's packet to %s ends as %+v, want it to leave by %s", to, fates, want)
+		}
+	}
 }
 
 func TestWherePodsArrive(t *testing.T) {
@@ -163,9 +172,8 @@ func TestWherePodsArrive(t *testing.T) {
 	n.plug("cali2", "route add 172.20.0.4/32 dev cali2")
 	n.wantPods(inet.IPv4, &network.Entrance{Interface: "cali1", PerPod: true, Client: addr("172.20.0.5")})
 	n.wantPods(inet.IPv6, nil)
-	n.wantRoutes(map[string]string{"172.20.0.4": "cali2 cali2 cali2", "172.20.0.6": "blackhole blackhole blackhole"})
-	if s := n.read().IPv4; !s.Route(network.Outside, addr("172.20.0.4")).PerPod ||
-		s.Route(network.Pod, addr("10.244.1.1")).PerPod {
+	n.wantRoutes(map[string]string{"172.20.0.4": "cali2", "172.20.0.6": "blackhole"})
+	if s := n.state(inet.IPv4); !s.LinkNamed("cali2").PerPod || s.LinkNamed("eth1").PerPod {
 		t.Error("a pod's interface and an uplink are not told apart")
 	}
 	n.Sysctl(t, "net/ipv4/conf/cali1/forwarding", "0")
@@ -200,10 +208,11 @@ func TestForwarding(t *testing.T) {
 	} {
 		n.Sysctl(t, "net/"+step.key, step.value)
 		s := n.read().Of(step.family)
-		if got := s.ForwardingOff(); got != step.want || (s.Forwards("cni0") && s.Forwards("eth0")) != (got == "") {
-			t.Errorf("after %s=%s: got %q and %q, want %q", step.key, step.value, got, s.NotForwarding, step.want)
+		forwards := s.Routing.LinkNamed("cni0").Forwards && s.Routing.LinkNamed("eth0").Forwards
+		if got := s.ForwardingOff(); got != step.want || forwards != (got == "") {
+			t.Errorf("after %s=%s: got %q and forwarding %v, want %q", step.key, step.value, got, forwards, step.want)
 		}
-		n.wantRoutes(map[string]string{"10.96.0.1": "eth0 eth0 eth0", "fd00:96::1": "eth0 eth0 eth0"})
+		n.wantRoutes(map[string]string{"10.96.0.1": "eth0", "fd00:96::1": "eth0"})
 	}
 }
 
@@ -258,33 +267,39 @@ func TestALargeClustersRoutes(t *testing.T) {
 		routes = append(routes, fmt.Sprintf("route add 100.%d.%d.0/26 via 192.0.2.%d", 64+i/256, i%256, 11+i%200))
 	}
 	n.ip(routes...)
+	n.settle()
 	first := n.read()
-	if spans := len(first.IPv4.FromPods); spans > 20 {
-		t.Errorf("5,000 routes by one interface make %d spans", spans)
-	}
 	n.ip("route del 100.64.0.0/26")
-	if !n.read().IPv4.Since(first.IPv4).None() {
-		t.Error("a change that moves no packet changed the spans")
+	change := n.read().IPv4.Since(first.IPv4)
+	if change.AnyFate || !change.Touches(addr("100.64.0.1")) || change.Touches(addr("100.64.1.1")) {
+		t.Errorf("a node that left changed %+v", change)
 	}
 	if n.read().IPv6 != first.IPv6 {
 		t.Error("the other family got a new value")
 	}
 
-	// An answer that the kernel would not give shows whether it is asked again.
-	for key, k := range n.poller.answers[inet.IPv4] {
-		if key.first == addr("100.64.1.0") {
-			k.got[network.Node] = answer{kind: network.Local}
-			n.poller.answers[inet.IPv4][key] = k
-		}
-	}
 	n.plug("cali2", "route add 10.244.0.6/32 dev cali2")
-	n.wantRoutes(map[string]string{"10.244.0.6": "cali2 cali2 cali2", "100.64.1.0": "local eth0 eth0"})
+	n.wantRoutes(map[string]string{"10.244.0.6": "cali2", "100.64.1.0": "eth0"})
 	second := n.read()
-	if change := second.IPv4.Since(first.IPv4); !change.Touches(addr("10.244.0.6")) ||
-		change.Touches(addr("10.244.0.5")) {
+	change = second.IPv4.Since(first.IPv4)
+	if change.AnyFate || !change.Touches(addr("10.244.0.6")) || change.Touches(addr("10.244.0.5")) {
 		t.Errorf("a new pod changed %+v", change)
 	}
 	if !second.IPv6.Since(first.IPv6).None() {
-		t.Error("the other family's spans changed")
+		t.Error("the other family changed")
+	}
+}
+
+func TestAPodOnTheBridgeChangesNothing(t *testing.T) {
+	n := newNode(t)
+	n.podBridge()
+	n.settle()
+	before := n.read()
+	n.plug("veth2", "link set veth2 master cni0")
+	n.settle()
+	for _, f := range inet.Families() {
+		if change := n.read().Of(f).Since(before.Of(f)); !change.None() {
+			t.Errorf("%v changed: %+v", f, change)
+		}
 	}
 }
