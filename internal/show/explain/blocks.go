@@ -82,6 +82,7 @@ func Block(r *report.Report, b compare.Block) string {
 	case service.CauseFirewall:
 		why = stoppedPackets(b.Block) + " are stopped by the firewall's " + ruleName(r, b.Rule)
 	case service.CauseUntracked:
+		b.Reply = b.Reply || !b.ToFrontend // a zone lets the first packet be translated, and hides that from the reply
 		why = stoppedPackets(b.Block) + " are not translated, because of NOTRACK or a conntrack zone in " + ruleName(r, b.Rule)
 	case service.CauseReversePath:
 		why = fmt.Sprintf("%s are dropped because the route back to the sender is by another interface (%s)",

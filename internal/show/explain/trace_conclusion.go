@@ -47,6 +47,9 @@ func (w *traceWords) conclusion(t *follow.Trace) string {
 		if t.WhyUnknown == follow.FamilyUnknown && len(t.Ends) == 0 {
 			return blindness(w.Report, t.Family())
 		}
+		if t.WhyUnknown == follow.HeldByNode {
+			return w.whyUnknown(t)
+		}
 		return got + "; " + w.whyUnknown(t)
 	default:
 		if why := rationale(t.Why); why != "" {
@@ -66,8 +69,8 @@ func (w *traceWords) whyUnknown(t *follow.Trace) string {
 	case follow.Undecided:
 		return "whether it gets through depends on " + undecided(t)
 	case follow.HeldByNode:
-		return "but this connection is left untracked, and goes to a program on the node that has the address, " +
-			"such as a DNS cache. Whether that answers can't be traced"
+		return "the connection is left untracked, so kube-proxy's rules don't apply. It goes to a program on " +
+			"the node that has the address, such as a DNS cache, and whether that answers can't be traced"
 	case follow.NoService:
 		return "no Service has this address, port and protocol on this node"
 	case follow.Ignored:
@@ -218,44 +221,50 @@ func obstruction(e trace.End) string {
 	case service.CauseServiceAddress:
 		return "stopped by kube-proxy's own rule, because the endpoint is itself a Service's address"
 	case service.CauseNoRoute:
-		return "lost, because the node has no route " + routeTarget(b)
+		return "lost, because the node has no usable route " + routeTarget(b)
 	case service.CauseReversePath:
-		return "dropped" + whichPacket(b) + " by " + b.Setting + ", because the route back to the sender is by another interface"
+		return "dropped by " + b.Setting + ", because the route back to the sender of " + whichPacket(b) +
+			" is by another interface"
 	case service.CauseLocalNetOff:
 		return "lost, because " + b.Setting + " is 0"
 	case service.CauseHairpinOff:
 		return "lost, because the endpoint is the client itself, and hairpin mode is off on its port of the bridge"
 	case service.CauseWrongAddress:
-		return "lost" + whichPacket(b) + ", because a packet arrives with an address that its receiver doesn't accept"
+		return "lost, because an address on " + whichPacket(b) + " is not one that the receiver accepts"
 	default:
 	}
 	place := fmt.Sprintf(" in chain %s of table %s", b.Rule.Chain, b.Rule.Table.Name)
 	switch {
-	case b.Cause == service.CauseUntracked && b.Reply:
-		return "left with untranslated replies, because a rule" + place + " keeps them from the connection's conntrack entry"
+	case b.Cause == service.CauseUntracked && !b.ToFrontend:
+		return "left with untranslated replies, because a rule" + place + " sets NOTRACK or a conntrack zone"
 	case b.Cause == service.CauseUntracked:
-		return "not translated as it should be, because a rule" + place + " sets NOTRACK or a conntrack zone"
+		return "left untranslated, because a rule" + place + " sets NOTRACK or a conntrack zone"
 	case b.Cause == service.CauseOtherNAT && b.Rule.IsZero():
 		return "kept from kube-proxy's translation"
 	case b.Cause == service.CauseOtherNAT:
 		return "not translated as kube-proxy would, because of another program's rule" + place
-	case b.Rule.Position == 0:
-		return "stopped by the policy" + whichPacket(b) + place
 	}
-	return "stopped by another program's rule" + whichPacket(b) + place
+	text := "stopped by another program's rule" + place
+	if b.Rule.Position == 0 {
+		text = "stopped by the default policy" + place
+	}
+	if b.Discovery || b.Tunnel != "" || b.Reply {
+		text += ", which doesn't admit " + whichPacket(b)
+	}
+	return text
 }
 
-// whichPacket names the packet that a block stops, unless that is the connection's first.
+// whichPacket names the packets that a block stops.
 func whichPacket(b *service.Block) string {
 	switch {
 	case b.Discovery:
-		return " for IPv6 neighbour discovery"
+		return "IPv6 neighbour discovery"
 	case b.Tunnel != "":
-		return " for the packets of the tunnel " + b.Tunnel
+		return "the packets of the tunnel " + b.Tunnel
 	case b.Reply:
-		return " for its reply"
+		return "its reply"
 	}
-	return ""
+	return "its packets"
 }
 
 func routeTarget(b *service.Block) string {
