@@ -125,6 +125,10 @@ func (n *run) check(tick int, count *tally) string {
 		if count.calm++; state == Stale {
 			return "wrongly red"
 		}
+		// What is wrong at the start has no known age, and takes a while to be seen to end.
+		if tick > 2*limit && state != Healthy && !n.mayDoubt(tick) {
+			return fmt.Sprintf("%s, though kube-proxy and the readers work", state)
+		}
 	}
 	if window.from < 1 {
 		return ""
@@ -161,6 +165,13 @@ func (n *run) check(tick int, count *tally) string {
 		}
 	}
 	return ""
+}
+
+// mayDoubt reports whether a working node's verdict is rightly in doubt. The absence of a Service
+// that is deleted again and again can't be dated, so a read that shows it may be of any age.
+func (n *run) mayDoubt(tick int) bool {
+	lacksOne := func(s states) bool { return slices.Contains(s[:], 0) }
+	return n.family.Ground == MaybeOverdue && slices.ContainsFunc(n.api[max(tick-2*limit, 0):], lacksOne)
 }
 
 // longLate reports whether, for two stale-afters, the kernel has held only states that were that old.
