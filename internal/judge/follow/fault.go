@@ -3,6 +3,7 @@ package follow
 import (
 	"net/netip"
 	"slices"
+	"strings"
 
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
@@ -143,11 +144,18 @@ func (t *Trace) DecidingSteps(e trace.End) map[int]bool {
 		target, jumps := ruleset.Target(s.Action)
 		leadsOn := next.Rule.Chain == target && next.Rule.Table == s.Rule.Table && next.Hook == s.Hook &&
 			next.Packet == s.Packet
-		if !jumps || leadsOn || s.Skipped || slices.Contains(t.Undecided, i) || s.Element != nil || i == faulty {
+		if !jumps || leadsOn || triesPolicy(s, e) || s.Skipped || slices.Contains(t.Undecided, i) || s.Element != nil || i == faulty {
 			deciding[i], next = true, s
 		}
 	}
 	return deciding
+}
+
+// triesPolicy reports whether a jump is from the chain that goes on to stop a branch, unless that is a base chain.
+// In a pod's chain, such jumps name the NetworkPolicies that did not admit the connection.
+func triesPolicy(s trace.Step, e trace.End) bool {
+	return e.Block != nil && s.Rule.Table == e.Block.Rule.Table && s.Rule.Chain == e.Block.Rule.Chain &&
+		!strings.EqualFold(s.Rule.Chain, s.Hook.String())
 }
 
 // Translates reports whether a step changes the destination.

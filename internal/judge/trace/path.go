@@ -211,7 +211,7 @@ func (b *pathBuilder) matters(at netfilter.StepIndex, f *netfilter.Fate) bool {
 	case s.Skipped || s.Chain == nil:
 		return false
 	case s.Position == 0 && s.Action == nil:
-		return b.losesPacket(b.Result, at)
+		return !b.direct && !s.Outer && b.losesPacket(b.Result, at) // no rule is meant to take those
 	}
 	return true
 }
