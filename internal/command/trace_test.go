@@ -246,3 +246,20 @@ func TestTraceOfIPVS(t *testing.T) {
 		"50% of connections", "keeping the client's address", "-r [fd00:10:244:1::2]:8080 -m")
 	expectTrace(t, in+"198.51.100.9", InSync, "33.3% of connections", "-j MASQUERADE", "masqueraded", "!WRONG")
 }
+
+// In these snapshots a NetworkPolicy admits 10.244.0.17 to the Service's endpoint, by an ipset, and not 10.244.0.2.
+func TestTraceOfANetworkPolicy(t *testing.T) {
+	in := func(name, client string) string {
+		return "--snapshot ../lab/testdata/snapshots/" + name + ".tar.gz --to default/internal --from " + client
+	}
+	expectTrace(t, in("v2-kube-router", "10.244.0.2"), Mismatch,
+		"-j KUBE-NWPLCY-ADMIT", "-j REJECT --reject-with icmp-port-unreachable"+goesWrong, "!Note")
+	expectTrace(t, in("v2-kube-router", "10.244.0.17"), InSync,
+		"nft list table netdev early", "--match-set admitted4 src")
+	for name, chain := range map[string]string{"v1-kube-router": "KUBE-NWPLCY-ADMIT", "v1-calico": "cali-pi-admit"} {
+		for _, client := range []string{"10.244.0.2", "10.244.0.17"} {
+			expectTrace(t, in(name, client), CantTell,
+				"depends on match set in chain "+chain, "version 1, which lacks netdev and bridge tables", "!correct")
+		}
+	}
+}

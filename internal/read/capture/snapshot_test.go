@@ -192,6 +192,26 @@ func TestEveryFieldIsSaved(t *testing.T) {
 	}
 }
 
+func TestVersion2OpensWhole(t *testing.T) {
+	s := must(Load(t.Context(), Files{Snapshot: "../../lab/testdata/snapshots/v2-kube-router.tar.gz"}))
+	state := s.Host.IPv4.Routing
+	if link := state.LinkNamed("flannel.1"); state.SettingsUnknown || link.Tunnel == nil || link.Tunnel.Port != 8472 {
+		t.Errorf("the tunnel is %+v", link)
+	}
+	if set := s.Saved.IPSet("admitted4"); set == nil || len(set.Members) != 1 {
+		t.Errorf("the ipset is %+v", set)
+	}
+	hasChain := func(table *ruleset.Table) bool { return table.ID.Name == "early" && table.Chains.Get("arrival") != nil }
+	if !slices.ContainsFunc(s.Tables(inet.IPv4), hasChain) {
+		t.Error("the netdev chain is lost")
+	}
+	for _, family := range verdict.NewJudge(verdict.Settings{}).Next(s, nil).Families {
+		if family.State() != verdict.Healthy || len(family.Blocks) > 0 {
+			t.Errorf("the verdict is %+v", family)
+		}
+	}
+}
+
 // A reader passes over a field that it doesn't know, so one that was renamed would be lost in silence.
 func TestNoStoredFieldIsForgotten(t *testing.T) {
 	paths := must(filepath.Glob("../../lab/testdata/snapshots/*.tar.gz"))

@@ -63,7 +63,8 @@ func TestSpansBecomeTables(t *testing.T) {
 			origins := map[string][]savedSpan{"lo": stack.FromNode, stack.Outside.Interface: stack.FromOutside}
 			if pods := stack.Pods; pods != nil {
 				origins[pods.Interface] = stack.FromPods
-				if l := s.LinkNamed(pods.Interface); l.CallsNetfilter != pods.Bridge || l.Index < routing.FirstMadeUp {
+				l, saved := s.LinkNamed(pods.Interface), stack.Indexes[pods.Interface]
+				if l.CallsNetfilter != pods.Bridge || l.Index != saved && (saved != 0 || l.Index < routing.FirstMadeUp) {
 					t.Errorf("%s: pods arrive by %+v", name, l)
 				}
 			}

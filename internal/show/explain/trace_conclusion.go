@@ -159,6 +159,14 @@ func traceNotes(all *follow.Traces) (notes []string) {
 	if all.Report.Host == nil {
 		notes = append(notes, "the node's interfaces, routes and settings are not known, and are taken to be in order")
 	}
+	isOld := func(f report.Family) bool {
+		state := all.Report.Host.Of(f.IPFamily).Routes()
+		return state != nil && state.SettingsUnknown
+	}
+	if slices.ContainsFunc(all.Report.Families[:], isOld) {
+		notes = append(notes, "this snapshot has format version 1, which lacks netdev and bridge tables, "+
+			"tunnels and other programs' ipsets; a drop in such a table or of a tunnel's packets would not show")
+	}
 	return append(notes, all.Report.Notes...)
 }
 
@@ -223,8 +231,8 @@ func obstruction(e trace.End) string {
 	case service.CauseNoRoute:
 		return "lost, because the node has no usable route " + routeTarget(b)
 	case service.CauseReversePath:
-		return "dropped by " + b.Setting + ", because the route back to the sender of " + whichPacket(b) +
-			" is by another interface"
+		return "lost, because " + b.Setting + " drops " + whichPacket(b) +
+			": the route back to the sender is by another interface"
 	case service.CauseLocalNetOff:
 		return "lost, because " + b.Setting + " is 0"
 	case service.CauseHairpinOff:
