@@ -69,9 +69,12 @@ func replacing(pattern, replacement string) damage {
 }
 
 // inFilter has another program run commands on iptables' filter table.
-func inFilter(commands ...string) damage {
+func inFilter(commands ...string) damage { return inTable("filter", commands...) }
+
+func inTable(table string, commands ...string) damage {
 	return func(t *testing.T, n *node, f inet.Family) {
-		must(t, n.writeTo(n.iptablesBackend(), f, expand(f, "*filter\n"+strings.Join(commands, "\n")+"\nCOMMIT\n")))
+		script := "*" + table + "\n" + strings.Join(commands, "\n") + "\nCOMMIT\n"
+		must(t, n.writeTo(n.iptablesBackend(), f, expand(f, script)))
 	}
 }
 

@@ -149,6 +149,10 @@ func expand(f inet.Family, text string) string {
 		"{node-pods}", lab.NodePodCIDR(f),
 		"{client-pod}", lab.PodIP(f).String(),
 		"{server-pod}", lab.LocalIP(f, 4).String(),
+		"{other-pod}", lab.LocalIP(f, otherPod).String(),
+		"{private}", pick(f, "10.0.0.0/8", "fd00::/8"),
+		"{peer}", lab.BackendsIP(f).String(),
+		"{peer-pods}", pick(f, "10.244.1.0/24", "fd00:10:244:1::/64"),
 		"{bridge}", lab.Bridge,
 		"{veth}", lab.Veth,
 	).Replace(kept.String())

@@ -25,7 +25,7 @@ type traced struct {
 	Correct           *bool
 	Reason            string
 	Description       string
-	Steps             []tracedStep
+	Steps, Undecided  []tracedStep
 	Outcomes          []tracedOutcome
 }
 
