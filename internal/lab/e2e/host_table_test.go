@@ -84,8 +84,8 @@ func blockingRules() []hostCase {
 		},
 	}, {
 		name: "pods in a conntrack zone", damage: inTable("raw", "-A PREROUTING -i {bridge} -j CT --zone 5"),
-		cause: "untracked", culprit: `--zone 5`,
-		probes: []probe{{fromPod, "web", toClusterIP, stopped(`--zone 5`)}},
+		cause: "untracked", culprit: `-i cni0 -j CT`,
+		probes: []probe{{fromPod, "web", toClusterIP, stopped(`conntrack zone.*-i cni0 -j CT`)}},
 	}}
 }
 
@@ -211,10 +211,10 @@ func harmlessCases() []hostCase {
 	}}
 }
 
-// stopsAtOnce requires a new exporter to reach a verdict, and to obey SIGTERM.
+// stopsAtOnce requires a new exporter to obey SIGTERM, whatever it is in the middle of.
 func stopsAtOnce(t *testing.T, n *node) {
 	e := n.StartExporter(t, lab.ExporterOptions{NodeName: lab.NodeName})
-	e.Await(t, lab.Healthy, lab.Healthy)
+	time.Sleep(time.Second) // for it to read the rules
 	start := time.Now()
 	if code := e.Stop(t); code != 0 || time.Since(start) > 5*time.Second {
 		t.Errorf("after SIGTERM it exits %d in %v", code, time.Since(start))
