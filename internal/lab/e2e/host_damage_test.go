@@ -112,7 +112,8 @@ func localCache(t *testing.T, n *node, f inet.Family) {
 	var rules []string
 	for _, protocol := range []string{"tcp", "udp"} {
 		for _, rule := range []string{
-			"-A PREROUTING -d %v -p %s --dport %d", "-A OUTPUT -d %v -p %s --dport %d", "-A OUTPUT -s %v -p %s --sport %d",
+			"-A PREROUTING -d %v -p %s --dport %d", "-A OUTPUT -d %v -p %s --dport %d",
+			"-A OUTPUT -s %v -p %s --sport %d",
 		} {
 			rules = append(rules, fmt.Sprintf(rule+" -j NOTRACK", ip, protocol, cachePort))
 		}

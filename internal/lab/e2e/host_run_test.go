@@ -202,9 +202,8 @@ func (p probe) flow(calls *traffic) flow {
 // requireFate requires that every connection is answered, or else that some is not.
 func (p probe) requireFate(t *testing.T, calls *traffic, works bool) {
 	t.Helper()
-	fails := func(o outcome) bool {
-		return slices.ContainsFunc(o, func(result string) bool { return !strings.HasPrefix(result, string(lab.Answered)) })
-	}
+	unanswered := func(result string) bool { return !strings.HasPrefix(result, string(lab.Answered)) }
+	fails := func(o outcome) bool { return slices.ContainsFunc(o, unanswered) }
 	fl := p.flow(calls)
 	got := calls.look(t, fl, quickLook, func(o outcome) bool { return works || fails(o) })
 	if fails(got) == works {
@@ -217,15 +216,12 @@ func (p probe) checkTrace(t *testing.T, calls *traffic, args ...string) {
 	fl := p.flow(calls)
 	args = append(args, "--to="+fl.To.String(), "--from="+fl.Source.String())
 	tr := calls.node.traces(t, p.want.code, args...)[0]
-	said := tr.Description
-	for _, s := range tr.Steps {
-		if s.Wrong {
-			said += "\n" + s.Rule
-		}
+	lines := []string{tr.Description}
+	wrong := slices.DeleteFunc(tr.Steps, func(s tracedStep) bool { return !s.Wrong })
+	for _, s := range slices.Concat(wrong, tr.Undecided) {
+		lines = append(lines, s.Rule)
 	}
-	for _, s := range tr.Undecided {
-		said += "\n" + s.Rule
-	}
+	said := strings.Join(lines, "\n")
 	certain := tr.Correct != nil
 	if certain == (p.want.code == 2) || certain && *tr.Correct != p.want.works ||
 		!regexp.MustCompile("(?s)"+p.want.says).MatchString(said) {

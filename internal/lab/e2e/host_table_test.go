@@ -51,8 +51,9 @@ func blockingRules() []hostCase {
 		cause:  "firewall", culprit: `FORWARD -j DROP`,
 		probes: []probe{{fromPod, "web", toClusterIP, stopped(`FORWARD -j DROP`)}},
 	}, {
-		name: "replies dropped in prerouting", damage: inInet("prerouting", "accept", "iif != lo ct direction reply drop"),
-		cause: "firewall", culprit: `ct direction reply drop`,
+		name:   "replies dropped in prerouting",
+		damage: inInet("prerouting", "accept", "iif != lo ct direction reply drop"),
+		cause:  "firewall", culprit: `ct direction reply drop`,
 		probes: []probe{{fromPod, "web", toClusterIP, stopped(`its reply.*ct direction reply drop`)}},
 	}, {
 		// The filter table sees the interface of the route to the Service, not that of the route to the endpoint.

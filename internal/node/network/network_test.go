@@ -19,7 +19,8 @@ func TestAnUnknownHostHasNoObstacle(t *testing.T) {
 }
 
 func TestAHostSurvivesJSON(t *testing.T) {
-	want, got := &Host{IPv4: stack(addRoute("10.96.0.0/16", 0, "")), IPv6: &Stack{Disabled: true}, Replacement: Cilium}, &Host{}
+	v4 := stack(addRoute("10.96.0.0/16", 0, ""))
+	want, got := &Host{IPv4: v4, IPv6: &Stack{Disabled: true}, Replacement: Cilium}, &Host{}
 	text, err := json.Marshal(want)
 	if err == nil {
 		err = json.Unmarshal(text, got)
