@@ -304,7 +304,7 @@ func (t *Tracer) Admission(port uint16) (a service.Admission) {
 	c := &t.checker
 	c.forget()
 	c.aim(service.Frontend{Addr: t.site.NodePortAddrs[0], Port: port, Protocol: inet.TCP})
-	c.origin, c.clients = service.FromOutside, t.origins.clients[service.FromOutside]
+	c.origin, c.clients = service.FromOutside, t.clients[service.FromOutside]
 	q := netfilter.Question{
 		Protocol: inet.TCP, To: netip.AddrPortFrom(c.to.Addr, port), Clients: c.clients,
 		Arrival: t.arrival(c.origin, c.to.Addr), RequestOnly: true, Assume: c.assume,

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -222,10 +223,14 @@ func stopsAtOnce(t *testing.T, n *node) {
 	}
 }
 
+// statusSays waits, since the exporter may have read the node between two steps of a damage.
 func statusSays(phrase string) func(*testing.T, *node) {
 	return func(t *testing.T, n *node) {
-		if _, page := n.exporter.Get(t, "/status"); !strings.Contains(page, phrase) {
-			t.Errorf("/status lacks %q:\n%s", phrase, page)
-		}
+		n.exporter.Eventually(t, func() error {
+			if _, page := n.exporter.Get(t, "/status"); !strings.Contains(page, phrase) {
+				return fmt.Errorf("/status lacks %q:\n%s", phrase, page)
+			}
+			return nil
+		})
 	}
 }
