@@ -133,6 +133,7 @@ func TestSomeChangesBearOnEveryConnection(t *testing.T) {
 	wantChange(t, "too many routes", true, "all", func(s *Stack) { s.Routing.TooManyRoutes = true })
 	wantChange(t, "a source address", true, "all", func(s *Stack) { s.Routing.Addresses[0].Deprecated = true })
 	wantChange(t, "the route back to a client", true, "192.0.2.2", addRoute("192.0.2.2/32", 0, ""))
+	wantChange(t, "a neighbour on a subnet", true, "10.244.0.2", addNeighbour(bridge, "10.244.0.9", "192.0.2.9"))
 	wantChange(t, "ip_forward", true, "", func(s *Stack) { s.GlobalForwardingOff = true })
 	wantChange(t, "nf_conntrack_tcp_loose", true, "", func(s *Stack) { s.Routing.StrictTCP = true })
 }

@@ -3,6 +3,7 @@ package routing
 import (
 	"cmp"
 	"iter"
+	"net/netip"
 	"reflect"
 	"slices"
 )
@@ -16,7 +17,7 @@ func (s *State) SameRules(other *State) bool {
 // whose link or neighbour differs. A bridge counts as changed with its ports' programs.
 func (s *State) ChangedRoutes(old *State) iter.Seq[*Route] {
 	return func(yield func(*Route) bool) {
-		links, neighbours := map[LinkIndex]bool{}, map[Hop]bool{}
+		links, neighbours := map[LinkIndex]bool{}, map[LinkIndex][]netip.Addr{}
 		byIndex := func(a, b *Link) int { return cmp.Compare(a.Index, b.Index) }
 		sameLink := func(a, b *Link) bool { return *a == *b || reflect.DeepEqual(a, b) }
 		for l := range differing(old.Links, s.Links, byIndex, sameLink) {
@@ -25,7 +26,7 @@ func (s *State) ChangedRoutes(old *State) iter.Seq[*Route] {
 		}
 		byAddress := func(a, b *Neighbour) int { return a.compare(*b) }
 		for n := range differing(old.Neighbours, s.Neighbours, byAddress, func(a, b *Neighbour) bool { return *a == *b }) {
-			neighbours[Hop{n.Link, n.Addr}] = true
+			neighbours[n.Link] = append(neighbours[n.Link], n.Addr)
 		}
 		for r := range differing(old.Routes, s.Routes, func(a, b *Route) int { return a.compare(b.Table, b.To) }, sameRoute) {
 			if !yield(r) {
@@ -34,7 +35,13 @@ func (s *State) ChangedRoutes(old *State) iter.Seq[*Route] {
 		}
 		for i := range s.Routes {
 			r := &s.Routes[i]
-			changed := func(h Hop) bool { return links[h.Link] || neighbours[Hop{h.Link, cmp.Or(h.Gateway, r.To.Addr())}] }
+			changed := func(h Hop) bool {
+				if h.Gateway.IsValid() {
+					_, found := slices.BinarySearchFunc(neighbours[h.Link], h.Gateway, netip.Addr.Compare)
+					return found || links[h.Link]
+				}
+				return links[h.Link] || slices.ContainsFunc(neighbours[h.Link], r.To.Contains)
+			}
 			if slices.ContainsFunc(r.Hops, changed) && !yield(r) {
 				return
 			}
