@@ -194,6 +194,9 @@ func (in *interpreter) call(from *level, b branch, position int32, name string) 
 	}
 	work, draws, forks, steps := in.Work, in.draws, in.forks, len(in.Steps)
 	in.runChain(l, b, b.last)
+	if len(in.exits) == l.firstExit && len(l.returned) == 1 { // its random choices have all joined again
+		in.draws = draws
+	}
 	if in.Work-work > worthKeeping && in.draws == draws {
 		in.keep(l, visit{l.Chain, l.Label, b.labels}, steps)
 	}

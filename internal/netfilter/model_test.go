@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"unsafe"
 
 	"go4.org/netipx"
 
@@ -115,6 +116,8 @@ func TestChainsThatEachJumpTwice(t *testing.T) {
 		{"certain", "", "-j LOG", "-j ACCEPT", []netfilter.Cause{completed}},
 		{"certain, then a drop", "", "-j LOG", "-j DROP", []netfilter.Cause{dropped}},
 		{"maybes that only log", unknowable, "-j LOG", "-j ACCEPT", []netfilter.Cause{completed}},
+		{"random choices that only log", "-m statistic --mode random --probability 0.5", "-j LOG", "-j ACCEPT",
+			[]netfilter.Cause{completed}},
 		{"maybes that may drop", unknowable, "-j DROP", "-j ACCEPT", []netfilter.Cause{completed, dropped}},
 		{"one maybe that may drop", "", unknowable + " -j DROP", "-j ACCEPT", []netfilter.Cause{completed, dropped}},
 		{"maybes ahead of a drop", unknowable, "-j DROP", "-j DROP", []netfilter.Cause{dropped}},
@@ -296,5 +299,22 @@ func TestIPVS(t *testing.T) {
 				t.Errorf("got the hooks %s, want %s", got, c.hooks)
 			}
 		})
+	}
+}
+
+// Random choices that end differently don't join, so only the bound ends this.
+func TestMemoryIsBounded(t *testing.T) {
+	const depth, mostBytes = 30, 64 << 20
+	text := "filter\n-A FORWARD -j c0\n"
+	for i := range depth {
+		text += strings.Repeat(fmt.Sprintf("-A c%d -m statistic --mode random --probability 0.5 -j c%d\n", i, i+1), 2)
+	}
+	e, q := model(t, nil, text+fmt.Sprintf("-A c%d -j DROP", depth))
+	r := e.Evaluate(q)
+	if size := len(r.Steps) * int(unsafe.Sizeof(r.Steps[0])); size > mostBytes {
+		t.Errorf("its steps take %d MiB", size>>20)
+	}
+	if !slices.ContainsFunc(r.Fates, func(f netfilter.Fate) bool { return f.Cause == netfilter.Unknown }) {
+		t.Error("no fate is unknown, though not every way was followed")
 	}
 }

@@ -2,8 +2,12 @@ package netfilter
 
 import "slices"
 
-// maxWork bounds one evaluation to a fraction of a second. A Service of 5,000 endpoints takes a twentieth of it.
-const maxWork = 5_000_000
+const (
+	// maxWork bounds one evaluation to a fraction of a second. A Service of 5,000 endpoints takes a twentieth of it.
+	maxWork = 5_000_000
+	// maxSteps bounds its memory to about 50 MiB. What is over keptSteps is given back afterwards.
+	maxSteps, keptSteps = 400_000, 100_000
+)
 
 // record is a Result in the making.
 type record struct {
@@ -17,6 +21,9 @@ type record struct {
 }
 
 func (r *record) begin(done <-chan struct{}) {
+	if cap(r.Steps) > keptSteps {
+		r.Steps = nil
+	}
 	*r = record{Result: Result{Steps: append(r.Steps[:0], Step{}), Fates: r.Fates[:0]}, done: done}
 }
 
@@ -35,7 +42,7 @@ func (r *record) checkLimits() {
 	case <-r.done:
 		r.spent = true
 	default:
-		r.spent = r.Work > maxWork
+		r.spent = r.Work > maxWork || len(r.Steps) > maxSteps
 	}
 }
 

@@ -535,3 +535,26 @@ COMMIT
 		}
 	}
 }
+
+// Cilium and Tailscale put rules for marks ahead of the main table on every node.
+func TestEndpointHasNoRouteUnlessARuleGivesItOne(t *testing.T) {
+	for _, ruleLeadsThere := range []bool{false, true} {
+		n := newNode(t, dataplane.BackendLegacy)
+		n.route(blackhole("10.244.1.6/32"))
+		if there := via("10.244.1.6/32", cni0, ""); ruleLeadsThere {
+			there.Table = 100
+			n.route(there)
+		}
+		n.stack.Routing.Rules = []routing.Rule{
+			{Table: routing.LocalTable}, {Priority: 1, Mark: 0x200, MarkMask: 0xf00, Table: 100},
+			{Priority: 2, Table: routing.MainTable},
+		}
+		unreachable := false
+		for _, row := range n.tracer().Rows() {
+			unreachable = unreachable || row.Actual.Any(func(o *service.Outcome) bool { return len(o.Unreachable) > 0 })
+		}
+		if unreachable == ruleLeadsThere {
+			t.Errorf("the rule has a route: %v; the endpoint is unreachable: %v", ruleLeadsThere, unreachable)
+		}
+	}
+}

@@ -9,7 +9,6 @@ import (
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/netfilter"
-	"proxyhealth_exporter/internal/node/routing"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
@@ -57,7 +56,7 @@ func (s *surveyor) branchOf(r *netfilter.Result, f *netfilter.Fate) branch {
 		s.giveUp(last)
 	case !stopped && f.Translated:
 		b.masqueradeMoot = s.keepsSource(f, s.origin == service.FromNode)
-		if refusesEveryone(s.stack.Routes(), f.Exit) && s.hasClients(s.origin) {
+		if refusesEveryone(s.stack.Routes(), f) && s.hasClients(s.origin) {
 			b.unreachable = service.HasNoRoute
 		}
 	case !stopped:
@@ -81,18 +80,6 @@ func (s *surveyor) branchOf(r *netfilter.Result, f *netfilter.Fate) branch {
 		}
 	}
 	return b
-}
-
-// refusesEveryone reports whether a way that refuses one client's packet does so for the others too. An earlier
-// routing rule may pick those by their address, or by a mark that only another program's rules set.
-func refusesEveryone(state *routing.State, way netfilter.Way) bool {
-	if !way.Refuses() || state == nil {
-		return way.Refuses()
-	}
-	return !slices.ContainsFunc(state.Rules, func(r routing.Rule) bool {
-		isEarlier := way.Rule == nil || r.Priority <= way.Rule.Priority
-		return isEarlier && (r.From.IsValid() || r.MarkMask != 0)
-	})
 }
 
 // isForFrontend reports whether a step is within a rule of kube-proxy's for this very frontend.

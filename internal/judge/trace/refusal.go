@@ -84,3 +84,18 @@ func (v *view) refusal(r *netfilter.Result, f *netfilter.Fate) service.Why {
 	}
 	return 0
 }
+
+// refusesEveryone reports whether no client has a route to a fate's server. An earlier routing rule may give one to
+// some, picked by their address or by a mark that only another program's rules set.
+func refusesEveryone(state *routing.State, f *netfilter.Fate) bool {
+	if !f.Exit.Refuses() || state == nil {
+		return f.Exit.Refuses()
+	}
+	return !slices.ContainsFunc(state.Rules, func(r routing.Rule) bool {
+		if f.Exit.Rule != nil && r.Priority > f.Exit.Rule.Priority || !r.From.IsValid() && r.MarkMask == 0 {
+			return false
+		}
+		route := state.Find(r.Table, r.From.Addr(), f.Server.Addr(), 0)
+		return route != nil && route.Kind == routing.Unicast
+	})
+}

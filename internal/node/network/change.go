@@ -6,6 +6,7 @@ import (
 
 	"go4.org/netipx"
 
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/routing"
 )
 
@@ -55,7 +56,7 @@ func (s *Stack) Since(old *Stack) Change {
 		c.AnyFate = c.AnyFate || s.bearsOnAll(route)
 	}
 	if addresses, _ := touched.IPSet(); len(addresses.Ranges()) > 0 {
-		c.addresses = addresses
+		c.addresses, c.AnyFate = addresses, c.AnyFate || s.endsTunnel(addresses)
 	}
 	return c
 }
@@ -68,11 +69,24 @@ func (s *Stack) sources() []routing.Address {
 	})
 }
 
-// bearsOnAll reports whether a route may be the one back to a client, or to the other end of a tunnel.
+// bearsOnAll reports whether a route may be the one back to a client.
 func (s *Stack) bearsOnAll(route *routing.Route) bool {
 	leadsTo := func(e *Entrance) bool { return e != nil && route.To.Contains(e.Client) }
 	onLink := len(route.Hops) > 0 && !route.Hops[0].Gateway.IsValid()
 	return route.To.Bits() == 0 || onLink && !route.To.IsSingleIP() || leadsTo(s.Pods) || leadsTo(s.Outside)
+}
+
+// endsTunnel reports whether some addresses hold the other end of a tunnel.
+func (s *Stack) endsTunnel(addresses *netipx.IPSet) bool {
+	state := s.Routing
+	isRemote := func(l routing.Link) bool { return l.Tunnel != nil && addresses.Contains(l.Tunnel.Remote) }
+	isPeer := func(n routing.Neighbour) bool { return addresses.Contains(n.Remote) }
+	isGateway := func(h routing.Hop) bool {
+		link := state.Link(h.Link)
+		return link != nil && link.Tunnel != nil && link.Tunnel.Protocol != inet.UDP && addresses.Contains(h.Gateway)
+	}
+	return slices.ContainsFunc(state.Links, isRemote) || slices.ContainsFunc(state.Neighbours, isPeer) ||
+		slices.ContainsFunc(state.Routes, func(r routing.Route) bool { return slices.ContainsFunc(r.Hops, isGateway) })
 }
 
 // sameEntrance lets one pod's interface stand for another's. Each plugin starts its names with three letters or more.

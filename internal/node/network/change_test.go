@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/routing"
 )
 
@@ -33,7 +34,7 @@ func stack(edits ...edit) *Stack {
 				{Index: uplink, Name: "eth0", Forwards: true},
 				{Index: bridge, Name: "cni0", Forwards: true},
 				{Index: bridgePort, Name: "veth1", Master: bridge},
-				{Index: tunnel, Name: "flannel.1", Forwards: true, Tunnel: &routing.Tunnel{Port: 8472}},
+				{Index: tunnel, Name: "flannel.1", Forwards: true, Tunnel: &routing.Tunnel{Protocol: inet.UDP, Port: 8472}},
 				{Index: routedPod, Name: "cali1", Forwards: true, PerPod: true},
 			},
 			Addresses: []routing.Address{{Prefix: netip.MustParsePrefix("192.0.2.1/24"), Link: uplink}},
@@ -134,6 +135,7 @@ func TestSomeChangesBearOnEveryConnection(t *testing.T) {
 	wantChange(t, "a source address", true, "all", func(s *Stack) { s.Routing.Addresses[0].Deprecated = true })
 	wantChange(t, "the route back to a client", true, "192.0.2.2", addRoute("192.0.2.2/32", 0, ""))
 	wantChange(t, "a neighbour on a subnet", true, "10.244.0.2", addNeighbour(bridge, "10.244.0.9", "192.0.2.9"))
+	wantChange(t, "the route to a tunnel's other end", true, "", addRoute("198.51.100.11/32", 0, ""))
 	wantChange(t, "ip_forward", true, "", func(s *Stack) { s.GlobalForwardingOff = true })
 	wantChange(t, "nf_conntrack_tcp_loose", true, "", func(s *Stack) { s.Routing.StrictTCP = true })
 }
