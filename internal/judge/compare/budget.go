@@ -6,11 +6,11 @@ import (
 )
 
 // The search for blocks runs every other program's rules, which may be many and may change each second. So it has
-// a budget, in the evaluator's units of work, each of which takes about 40 ns. A small cluster never uses it up.
+// a budget, in the evaluator's units of work, each of which takes about 50 ns. A small cluster never uses it up.
 // A block only counts after stale-after, so finding it some seconds late costs little.
 const (
-	// workPerSecond is about 2% of a core.
-	workPerSecond = 500_000
+	// workPerSecond is about 2% of a core. Each family has its own.
+	workPerSecond = 400_000
 	// firstWork is all that may come ahead of the first verdict, and mostWork all that may come ahead of a later one.
 	firstWork, mostWork = 500_000, 10_000_000
 )

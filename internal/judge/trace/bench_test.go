@@ -42,6 +42,7 @@ func BenchmarkStart(b *testing.B) {
 // BenchmarkBlocks gives the time of a unit of work, which package compare's budget is made of.
 func BenchmarkBlocks(b *testing.B) {
 	t, work := manyServices(b, 5000).tracer(), 0
+	t.checker.classes.unknown = true
 	for b.Loop() {
 		for fe, row := range t.rows {
 			t.checker.expect(fe, row)

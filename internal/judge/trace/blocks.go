@@ -24,6 +24,11 @@ type checker struct {
 	// acceptsAll is set when kube-proxy's rules accept in the forward hook all that they should.
 	clearable  uint32
 	acceptsAll bool
+
+	// classes is nil from a change of routes, or of other programs' rules, until it is worth finding again.
+	// passes holds the connections that have got through since any change.
+	classes *classes
+	passes  map[likeness]bool
 }
 
 // expect has a frontend checked again.
@@ -37,7 +42,10 @@ func (c *checker) expect(fe service.Frontend, row *Row) {
 // each frontend whose row differs, and returns the work that it did.
 func (t *Tracer) Check(work int, changed func(service.Frontend)) (did int) {
 	c := &t.checker
-	for c.work = 0; len(c.waiting) > 0 && c.work < work; c.waiting = c.waiting[1:] {
+	if c.work = 0; c.classes == nil && work > 0 && 2*len(c.waiting) > len(t.rows) {
+		c.classes = t.findClasses()
+	}
+	for ; len(c.waiting) > 0 && c.work < work; c.waiting = c.waiting[1:] {
 		fe := c.waiting[0]
 		if row := t.rows[fe]; row != nil && row.unchecked && c.check(fe, row) {
 			changed(fe)
@@ -51,11 +59,13 @@ func (t *Tracer) Check(work int, changed func(service.Frontend)) (did int) {
 
 // check reports whether a frontend's findings have changed.
 func (c *checker) check(fe service.Frontend, row *Row) bool {
+	const leastWork = 50 // what it takes to find that nothing needs evaluating
 	var found findings
+	c.work += leastWork
 	c.aim(fe)
 	row.unchecked = false
 	for _, from := range [...]service.Origin{service.FromNode, service.FromOutside, service.FromPod} {
-		if q, ok := c.question(from, row.rules); ok {
+		if q, ok := c.question(from, row.rules); ok && !c.isLikeOneThatPasses(&q) {
 			c.checkOrigin(q, &found)
 		}
 	}
@@ -75,12 +85,14 @@ type originQuestion struct {
 	netfilter.Question
 	// routed is set when the route back to the example of the clients is known to be that to all of them.
 	routed bool
+	// outcome is what kube-proxy's rules do with that example.
+	outcome *service.Outcome
 }
 
 // question returns the question about those of an origin's clients that kube-proxy's rules forward, if there are any.
 func (c *checker) question(from service.Origin, rules *service.Actual) (q originQuestion, _ bool) {
 	c.forget()
-	c.origin, c.clients, c.nextOpened = from, nil, 0
+	c.origin, c.clients, c.nextOpened, q.outcome = from, nil, 0, rules.Node
 	q.Question = netfilter.Question{
 		Protocol: c.to.Protocol, To: netip.AddrPortFrom(c.to.Addr, c.to.Port),
 		Arrival: c.arrival(from, c.to.Addr), Assume: c.assume,
@@ -108,6 +120,7 @@ func (c *checker) question(from service.Origin, rules *service.Actual) (q origin
 	if !c.clients.Contains(q.From) {
 		q.From, q.routed = middleOf(c.clients.Ranges()[0]), false
 	}
+	q.outcome = rules.For(from, q.From)
 	return q, true
 }
 
@@ -188,6 +201,9 @@ func (c *checker) checkOrigin(q originQuestion, found *findings) {
 			blocks[o.Cause] = guessedBlock{o.Block, f.Guesses}
 		}
 		if !blocked && faults == nil && damage == (fault{}) && c.acceptsAll && c.clearable&t.asked == 0 {
+			if like, ok := c.likenessOf(&q, f.Server); ok && f.Translated {
+				c.passes[like] = true
+			}
 			return true
 		}
 		if faults == nil {
@@ -256,7 +272,7 @@ func (c *checker) noteChanges(changes *changes) {
 	if !changes.others {
 		return
 	}
-	c.clearable = 0
+	c.classes, c.clearable = nil, 0
 	for id, table := range c.tables {
 		if id.Name == dataplane.NATTable || id.Name == dataplane.ProxyTable { // the first question covers these
 			continue

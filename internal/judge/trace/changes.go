@@ -75,6 +75,7 @@ func (t *Tracer) absorb(tables map[ruleset.TableID]*ruleset.Table) *changes {
 	}
 	t.tables, t.ipvs, t.exhausted = tables, tables[t.ipvsID], nil
 	ownership := dataplane.OwnershipOf(t.backend, t.site.Family, slices.Collect(maps.Values(tables)))
+	c.others = c.others || ownership != t.ownership
 	c.everything, t.ownership = c.everything || ownership != t.ownership, ownership
 	t.callees = nil
 	hooked := t.findHooked()

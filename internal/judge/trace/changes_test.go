@@ -202,3 +202,33 @@ func TestASharedRowIsWhatItsOwnTraceGives(t *testing.T) {
 		}
 	}
 }
+
+func TestAlikeFrontendsGetWhatTheirOwnEvaluationGives(t *testing.T) {
+	var shared, alone int
+	for seed := range uint64(150) {
+		r := rand.New(rand.NewPCG(seed, 2))
+		n := manyServices(t, 6)
+		if seed%2 == 0 {
+			n.edit("filter -P FORWARD DROP")
+		}
+		for range 3 {
+			n.randomEdit(r)
+			match := []string{"-d 10.244.2.0/29", "-d 10.244.2.8/29", "-s 10.244.2.16/28", "-d 10.97.0.0/30", "-p udp"}
+			n.edit(fmt.Sprintf("filter -I %s %s%s -j %s", []string{"FORWARD", "OUTPUT"}[r.IntN(2)],
+				[]string{"", "! "}[r.IntN(2)], match[r.IntN(len(match))], []string{"ACCEPT", "DROP"}[r.IntN(2)]))
+		}
+		tracer := n.tracer()
+		c := &tracer.checker
+		shared += c.work
+		c.classes, c.work = nil, 0
+		for fe, row := range tracer.Rows() {
+			if c.check(fe, row) {
+				t.Fatalf("seed %d: %v has other findings when it is evaluated: %+v\n%s", seed, fe, row.findings, n.text)
+			}
+		}
+		alone += c.work
+	}
+	if 10*shared > 9*alone {
+		t.Errorf("sharing took %d units of work, against %d without", shared, alone)
+	}
+}

@@ -99,13 +99,13 @@ func (b *pathBuilder) build() {
 	b.places, b.shown = map[netfilter.StepIndex]int{}, map[*ruleset.Chain]int{}
 	// fine holds the endpoints that some fork gets to, or may.
 	fine := map[netip.AddrPort]bool{}
-	type likeness struct {
+	type ending struct {
 		endpoint netip.AddrPort
 		verdict  service.Verdicts
 		cause    service.Cause
 		rule     ruleset.RuleRef
 	}
-	listed := map[likeness]bool{}
+	listed := map[ending]bool{}
 	order := make([]*netfilter.Fate, len(b.Fates))
 	for i := range order {
 		order[i] = &b.Fates[i]
@@ -114,7 +114,7 @@ func (b *pathBuilder) build() {
 	for _, f := range order {
 		end := ends[f]
 		fine[end.Endpoint] = fine[end.Endpoint] || !goesAstray(f)
-		like := likeness{endpoint: end.Endpoint, verdict: end.Verdict}
+		like := ending{endpoint: end.Endpoint, verdict: end.Verdict}
 		if end.Block != nil {
 			like.cause, like.rule = end.Block.Cause, end.Block.Rule
 		}

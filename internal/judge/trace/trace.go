@@ -82,6 +82,7 @@ func (t *Tracer) useEvaluators() {
 	t.surveyor.evaluator.Use(node)
 	node.Chains, node.Source = t.hooked.all, &t.checker.view
 	t.checker.evaluator.Use(node)
+	t.checker.passes = map[likeness]bool{}
 }
 
 // Rows yields every frontend that is declared, or was asked for and not forgotten.
@@ -137,7 +138,7 @@ func (t *Tracer) UseHost(host *network.Host, changed func(service.Frontend)) {
 	if next := newOrigins(&t.site, stack); !slices.Equal(next.podRanges, t.podRanges) {
 		t.origins, change.All, change.AnyFate = next, true, true
 	}
-	t.stack = stack
+	t.stack, t.checker.classes = stack, nil
 	clear(t.sources)
 	t.useEvaluators()
 	if change.None() {
