@@ -305,11 +305,11 @@ func TestIPVS(t *testing.T) {
 // Random choices that end differently don't join, so only the bound ends this.
 func TestMemoryIsBounded(t *testing.T) {
 	const depth, mostBytes = 30, 64 << 20
-	text := "filter\n-A FORWARD -j c0\n"
+	var text strings.Builder
 	for i := range depth {
-		text += strings.Repeat(fmt.Sprintf("-A c%d -m statistic --mode random --probability 0.5 -j c%d\n", i, i+1), 2)
+		text.WriteString(strings.Repeat(fmt.Sprintf("-A c%d -m statistic --mode random --probability 0.5 -j c%d\n", i, i+1), 2))
 	}
-	e, q := model(t, nil, text+fmt.Sprintf("-A c%d -j DROP", depth))
+	e, q := model(t, nil, fmt.Sprintf("filter\n-A FORWARD -j c0\n%s-A c%d -j DROP", &text, depth))
 	r := e.Evaluate(q)
 	if size := len(r.Steps) * int(unsafe.Sizeof(r.Steps[0])); size > mostBytes {
 		t.Errorf("its steps take %d MiB", size>>20)
