@@ -25,7 +25,11 @@ func (in *interpreter) act(l *level, b *branch, position int32, action ruleset.A
 	case ruleset.DNAT:
 		in.exit(l, exit{action: action, branch: *b})
 	case ruleset.SNAT:
-		in.spreadSources(l, b, a)
+		if a.From.Addr().IsValid() {
+			in.spreadSources(l, b, a)
+		} else {
+			in.exit(l, exit{action: action, branch: *b})
+		}
 	case ruleset.DNATRange:
 		in.spread(l, b, a)
 	case *ruleset.Balance:
