@@ -144,8 +144,8 @@ func (t *Trace) DecidingSteps(e trace.End) map[int]bool {
 		target, jumps := ruleset.Target(s.Action)
 		leadsOn := next.Rule.Chain == target && next.Rule.Table == s.Rule.Table && next.Hook == s.Hook &&
 			next.Packet == s.Packet
-		inDoubt := s.Skipped || slices.Contains(t.Undecided, i)
-		if !jumps || leadsOn || triesPolicy(s, e) || inDoubt || s.Element != nil || i == faulty {
+		isGuess := s.Skipped || slices.Contains(t.Undecided, i)
+		if !jumps || leadsOn || triesPolicy(s, e) || isGuess || s.Element != nil || i == faulty {
 			deciding[i], next = true, s
 		}
 	}

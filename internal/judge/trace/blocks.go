@@ -246,7 +246,8 @@ func (c *checker) faultOf(r *netfilter.Result, f *netfilter.Fate, t *story, o ob
 		return fault{}
 	}
 	if stop := &r.Steps[o.step]; obstructed && o.Cause == service.CauseFirewall && stop.Hook == ruleset.Forward {
-		shouldAccept := f.Role == netfilter.Reply || f.Role == netfilter.Ack || f.Role == netfilter.Request && stop.Mark&t.asked != 0
+		marked := f.Role == netfilter.Request && stop.Mark&t.asked != 0
+		shouldAccept := marked || f.Role == netfilter.Reply || f.Role == netfilter.Ack
 		if shouldAccept && c.wouldAccept(r, o.step, dataplane.ForwardChain) {
 			return fault{o.Rule, verdictOf(f)}
 		}
@@ -333,7 +334,8 @@ func (t *Tracer) Admission(port uint16) (a service.Admission) {
 			a = service.Admission{}
 			return true
 		}
-		byProxy := stepOwner(stop).isProxy() || stop.Hook == ruleset.Input && c.wouldAccept(r, at, t.backend.HealthCheckChain())
+		byProxy := stepOwner(stop).isProxy() ||
+			stop.Hook == ruleset.Input && c.wouldAccept(r, at, t.backend.HealthCheckChain())
 		if a.Rule.IsZero() || !byProxy && !a.Closed {
 			a = service.Admission{Closed: !byProxy, Rule: stop.Ref()}
 		}

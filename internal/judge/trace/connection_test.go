@@ -401,7 +401,7 @@ func TestOtherProgramsNAT(t *testing.T) {
 			want: "unhooked: api near near/lb web web/lb web/np",
 		},
 		{name: "an earlier table", change: inTable(-101, steal), want: "wrong_verdict at other PREROUTING 1: web"},
-		{name: "a table at the same priority", change: inTable(-100, steal), want: "rival at other PREROUTING 1: web"},
+		{name: "a table at the same priority", change: inTable(-100, steal), want: "competing DNAT at other PREROUTING 1: web"},
 		{name: "a later table", change: inTable(-99, steal)},
 	})
 }

@@ -114,8 +114,8 @@ func (t *Tracer) oneClient(v *view, c Connection, rules *service.Actual) netfilt
 
 // nodeSourceTo returns the address from which the node sends to another.
 func (t *Tracer) nodeSourceTo(v *view, to netip.Addr) netip.Addr {
-	source := v.nodeSource(to)
-	if routed := netfilter.WayFromNode(t.stack.Routes(), to).SourceFor(t.stack.Routes(), to); source != to && routed.IsValid() {
+	source, state := v.nodeSource(to), t.stack.Routes()
+	if routed := netfilter.WayFromNode(state, to).SourceFor(state, to); source != to && routed.IsValid() {
 		return routed
 	}
 	return source

@@ -49,9 +49,10 @@ func (t *Tracer) findHooked() (h hooked) {
 
 // sameForProxy reports whether kube-proxy's rules are hooked alike.
 func (h hooked) sameForProxy(other hooked) bool {
-	return h.stopsReplies == other.stopsReplies && slices.EqualFunc(h.proxy, other.proxy, func(a, b netfilter.BaseChain) bool {
+	same := func(a, b netfilter.BaseChain) bool {
 		return a.Table.ID == b.Table.ID && a.Chain.Name == b.Chain.Name && *a.Chain.Base == *b.Chain.Base
-	})
+	}
+	return h.stopsReplies == other.stopsReplies && slices.EqualFunc(h.proxy, other.proxy, same)
 }
 
 // stopsReplies reports whether a reply can reach a rule of kube-proxy's that does more than let it go on.

@@ -314,7 +314,7 @@ func (n *node) findings() string {
 			add(strings.TrimSpace(fmt.Sprintf("%s from %v%s %s", b.Cause, b.Origin, place(b.Rule), b.Setting+b.Tunnel)))
 		}
 		if row.Actual.CompetingDNAT != nil {
-			add("rival" + place(*row.Actual.CompetingDNAT))
+			add("competing DNAT" + place(*row.Actual.CompetingDNAT))
 		}
 	}
 	switch a := t.Admission(32000); {

@@ -72,8 +72,12 @@ func trackStep(r *netfilter.Result, f *netfilter.Fate) (found netfilter.StepInde
 // isHeldByNode reports whether a packet is kept from kube-proxy for a program that has
 // put the Service's address on an interface, as a node-local DNS cache does.
 func (v *view) isHeldByNode(f *netfilter.Fate) bool {
-	return f.Untracked && !f.Translated && !v.to.Addr.IsLoopback() && !v.toNode && !slices.Contains(v.site.Local, v.to.Addr) &&
-		!v.isBound(v.to.Addr) && netfilter.WayFromNode(v.stack.Routes(), v.to.Addr).Kind == routing.Local
+	if !f.Untracked || f.Translated {
+		return false
+	}
+	to := v.to.Addr
+	alwaysLocal := to.IsLoopback() || v.toNode || slices.Contains(v.site.Local, to) || v.isBound(to)
+	return !alwaysLocal && netfilter.WayFromNode(v.stack.Routes(), to).Kind == routing.Local
 }
 
 // settingOf returns the cause of a fate that is no rule's, with the sysctl that is to blame, if there is one.
@@ -214,7 +218,8 @@ func (v *view) wouldAccept(r *netfilter.Result, at netfilter.StepIndex, acceptor
 	}
 	for before := stop.Before; before != 0; before = r.Steps[before].Before {
 		s := &r.Steps[before]
-		if name, _ := ruleset.Target(s.Action); name == acceptor && s.Table == stop.Table && s.Role == stop.Role && !s.Skipped {
+		name, _ := ruleset.Target(s.Action)
+		if name == acceptor && s.Table == stop.Table && s.Role == stop.Role && !s.Skipped {
 			return true
 		}
 	}

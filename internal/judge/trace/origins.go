@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"go4.org/netipx"
 
@@ -37,8 +38,9 @@ func newOrigins(site *service.Site, stack *network.Stack) origins {
 	var others netipx.IPSetBuilder
 	others.AddPrefix(netip.PrefixFrom(site.Family.First(), 0))
 	o.everyone, _ = others.IPSet()
-	for _, noClient := range []string{"0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3", "::/8", "fe80::/10", "ff00::/8"} {
-		others.RemovePrefix(netip.MustParsePrefix(noClient))
+	const noClients = "0.0.0.0/8 127.0.0.0/8 169.254.0.0/16 224.0.0.0/3 ::/8 fe80::/10 ff00::/8"
+	for p := range strings.FieldsSeq(noClients) {
+		others.RemovePrefix(netip.MustParsePrefix(p))
 	}
 	for _, a := range site.Local {
 		others.Remove(a)

@@ -98,7 +98,8 @@ func (s *surveyor) dispatches(step *netfilter.Step) bool {
 		return false
 	}
 	rule := step.Rule()
-	if m, isMap := rule.Action.(*ruleset.Dispatch); isMap && step.Element != nil && slices.Contains(m.Fields, ruleset.FieldPort) {
+	m, isMap := rule.Action.(*ruleset.Dispatch)
+	if isMap && step.Element != nil && slices.Contains(m.Fields, ruleset.FieldPort) {
 		return true
 	}
 	return pickedByTerms(rule.Terms)&byPort != 0 && !s.onlyMarks(step.Table, rule.Action)
@@ -189,7 +190,8 @@ func (s *surveyor) add(o *service.Outcome, b *branch) {
 		o.MarkIgnored = o.MarkIgnored || !b.Masqueraded && b.asked != 0
 	}
 	noHairpin := matters && s.origin == service.FromPod && !b.Masqueraded && b.asked == 0
-	s.arrivals = append(s.arrivals, arrival{endpoint: b.Server, share: b.Share, noHairpin: noHairpin, unreachable: b.unreachable})
+	s.arrivals = append(s.arrivals,
+		arrival{endpoint: b.Server, share: b.Share, noHairpin: noHairpin, unreachable: b.unreachable})
 }
 
 // listEndpoints fills in what an outcome says of each endpoint.

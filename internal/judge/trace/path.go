@@ -174,7 +174,8 @@ func (b *pathBuilder) endOf(f *netfilter.Fate) End {
 		block(service.CauseOtherNAT, t.dnat)
 	case !f.Translated && want.Verdicts&service.Pass == 0:
 		block(service.CauseOtherNAT, t.prevented)
-	case t.prevented != nil && t.asked != 0 && !f.Masqueraded && !want.MarkIgnored && !b.keepsSource(f, b.origin == service.FromNode):
+	case t.prevented != nil && t.asked != 0 && !f.Masqueraded && !want.MarkIgnored &&
+		!b.keepsSource(f, b.origin == service.FromNode):
 		block(service.CauseOtherNAT, t.prevented)
 	}
 	return end

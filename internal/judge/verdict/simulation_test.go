@@ -126,7 +126,7 @@ func (n *run) check(tick int, count *tally) string {
 			return "wrongly red"
 		}
 		// What is wrong at the start has no known age, and takes a while to be seen to end.
-		if tick > 2*limit && state != Healthy && !n.mayDoubt(tick) {
+		if tick > 2*limit && state != Healthy && !n.mayBeUnknown(tick) {
 			return fmt.Sprintf("%s, though kube-proxy and the readers work", state)
 		}
 	}
@@ -167,9 +167,9 @@ func (n *run) check(tick int, count *tally) string {
 	return ""
 }
 
-// mayDoubt reports whether a working node's verdict is rightly in doubt. The absence of a Service
+// mayBeUnknown reports whether a working node's verdict is rightly unknown. The absence of a Service
 // that is deleted again and again can't be dated, so a read that shows it may be of any age.
-func (n *run) mayDoubt(tick int) bool {
+func (n *run) mayBeUnknown(tick int) bool {
 	lacksOne := func(s states) bool { return slices.Contains(s[:], 0) }
 	return n.family.Ground == MaybeOverdue && slices.ContainsFunc(n.api[max(tick-2*limit, 0):], lacksOne)
 }

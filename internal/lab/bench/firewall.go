@@ -12,7 +12,6 @@ import (
 
 const (
 	exemptedClients = 50_000
-	doubledChains   = 30
 	policySets      = 5000
 )
 
@@ -52,7 +51,8 @@ func forClients(f inet.Family, first, count int, rule string) string {
 func (s settings) admitted(t lab.TB, n *node, c *column) {
 	const f = inet.IPv4
 	pods := strings.Split(lab.PodCIDRs, ",")[f]
-	n.restore(t, f, fmt.Sprintf("*filter\n-A FORWARD -s %s -j ACCEPT\n-A FORWARD -d %[1]s -j ACCEPT\n-A FORWARD -j DROP\nCOMMIT\n", pods))
+	const last = "*filter\n-A FORWARD -s %s -j ACCEPT\n-A FORWARD -d %[1]s -j ACCEPT\n-A FORWARD -j DROP\nCOMMIT\n"
+	n.restore(t, f, fmt.Sprintf(last, pods))
 	clients := 0
 	admit := func(count int) {
 		n.restore(t, f, "*filter\n"+forClients(f, clients, count, "-I FORWARD -s %v -j ACCEPT")+"COMMIT\n")
@@ -96,7 +96,7 @@ func exempted(t lab.TB, n *node, c *column) {
 // doubled has a row of chains, each of which jumps twice to the next behind a test that can't be decided.
 // nf_tables allows 16 levels, and checks every way through them.
 func doubled(t lab.TB, n *node, c *column) {
-	const levels = doubledChains / 2
+	const levels = 15
 	var b strings.Builder
 	for i := range levels {
 		fmt.Fprintf(&b, ":level-%d - [0:0]\n", i)
@@ -110,7 +110,7 @@ func doubled(t lab.TB, n *node, c *column) {
 	n.stopExporter(t, 0)
 	n.restore(t, inet.IPv4, "*nat\n"+b.String()+"-I PREROUTING -j level-0\n-I OUTPUT -j level-0\nCOMMIT\n")
 	n.restore(t, inet.IPv4, "*filter\n"+b.String()+"-I FORWARD -j level-0\nCOMMIT\n")
-	c.addRatio("Chains that each jump twice to the next: start to first verdict ÷ that without them", n.startExporter(t), alone)
+	c.addRatio("Chains that each jump twice to the next: start ÷ that without them", n.startExporter(t), alone)
 	n.stopExporter(t, 0)
 }
 
@@ -129,7 +129,7 @@ func policies(t lab.TB, n *node, c *column) {
 	n.startExporter(t)
 	memory, took := n.command(t, "trace", "--kubeconfig="+n.exporter.Kubeconfig, "--to=default/"+serviceName(1),
 		fmt.Sprint("--from=", lab.PodIP(f)))
-	c.add(fmt.Sprintf("`trace` of a pod beside %d rules and %d ipsets: time; peak memory with the exporter's", policyRules, policySets),
-		"%s; %d MiB", short(took), (n.peak()+memory)>>20)
+	name := fmt.Sprintf("`trace` of a pod beside %d rules and %d ipsets", policyRules, policySets)
+	c.add(name+": time; peak memory with the exporter's", "%s; %d MiB", short(took), (n.peak()+memory)>>20)
 	n.stopExporter(t, 0)
 }

@@ -144,7 +144,7 @@ func (fault fault) state() lab.State {
 // checkFindings holds /status, or the output of `check`, to a fault.
 func (fault fault) checkFindings(t *testing.T, source string, got familyStatus) {
 	t.Helper()
-	hasReason, hasWarning, hasCulprit := fault.reason == "", fault.warning == "", fault.cause == ""
+	hasReason, hasWarning, namesIt := fault.reason == "", fault.warning == "", fault.cause == ""
 	for _, m := range got.Mismatches {
 		hasReason = hasReason || m.Reason == fault.reason
 	}
@@ -152,7 +152,7 @@ func (fault fault) checkFindings(t *testing.T, source string, got familyStatus) 
 		hasWarning = hasWarning || w.Reason == fault.warning
 	}
 	for _, b := range got.Blocks {
-		hasCulprit = hasCulprit || regexp.MustCompile("(?s)"+fault.culprit).Match(b.Rule)
+		namesIt = namesIt || regexp.MustCompile("(?s)"+fault.names).Match(b.Rule)
 		if b.Cause != fault.cause || b.Frontends == 0 || b.Description == "" {
 			t.Errorf("%s has a wrong block:\n%v", source, got)
 		}
@@ -164,9 +164,9 @@ func (fault fault) checkFindings(t *testing.T, source string, got familyStatus) 
 			t.Errorf("%s has no block from %s:\n%v", source, s.origin, got)
 		}
 	}
-	if !hasReason || !hasWarning || !hasCulprit || got.State != string(fault.state()) {
+	if !hasReason || !hasWarning || !namesIt || got.State != string(fault.state()) {
 		t.Errorf("%s should have the reason %q, the warning %q and a rule like %q:\n%v",
-			source, fault.reason, fault.warning, fault.culprit, got)
+			source, fault.reason, fault.warning, fault.names, got)
 	}
 }
 

@@ -20,8 +20,8 @@ type fault struct {
 
 	// reason is that of a mismatch. Those in also may appear beside it.
 	reason, also string
-	// cause is that of a block, and culprit a pattern for the rule or setting that the block must name.
-	cause, culprit string
+	// cause is that of a block, and names is a pattern for the rule or setting that the block must name.
+	cause, names string
 	// warning must be given too.
 	warning string
 
@@ -239,7 +239,7 @@ func firewallFaults() []fault {
 	podsLost := []symptom{{fromPod, "web", toClusterIP, lost}}
 	return []fault{{
 		name: "Docker's policy", damage: installing("docker.iptables"),
-		symptoms: podsLost, cause: "firewall", culprit: `FORWARD.*(?i:drop)`,
+		symptoms: podsLost, cause: "firewall", names: `FORWARD.*(?i:drop)`,
 	}, {
 		name: "Docker's policy in the other iptables",
 		damage: func(t *testing.T, n *node, f inet.Family) {
@@ -250,30 +250,30 @@ func firewallFaults() []fault {
 			other.install(t, f, "docker.iptables")
 		},
 		symptoms: append(podsLost, symptom{fromOutside, "fenced", toExternal, lost}),
-		cause:    "firewall", culprit: `FORWARD.*(?i:drop)`,
+		cause:    "firewall", names: `FORWARD.*(?i:drop)`,
 	}, {
 		name: "ufw's policy", damage: installing("ufw.iptables"),
-		symptoms: podsLost, cause: "firewall", culprit: `FORWARD.*(?i:drop)`,
+		symptoms: podsLost, cause: "firewall", names: `FORWARD.*(?i:drop)`,
 	}, {
 		name:   "REJECT ahead of the accepts",
 		damage: inFilter("-I FORWARD -j REJECT --reject-with {prohibited}", "-A FORWARD -s {pods} -j ACCEPT"),
 		symptoms: []symptom{
 			{fromPod, "web", toClusterIP, unreachable}, {fromOutside, "fenced", toExternal, unreachable},
 		},
-		cause: "firewall", culprit: `FORWARD.*(?i:reject)`,
+		cause: "firewall", names: `FORWARD.*(?i:reject)`,
 	}, {
 		name: "second base chain", damage: inInet("forward", "drop", "ct state established,related accept"),
 		symptoms: append(podsLost, symptom{fromOutside, "fenced", toExternal, lost}),
-		cause:    "firewall", culprit: `other.*guard.*drop`,
+		cause:    "firewall", names: `other.*guard.*drop`,
 	}, {
 		name: "replies dropped", damage: inInet("forward", "drop", "ct state new accept"),
-		symptoms: podsLost, cause: "firewall", culprit: `other.*guard.*drop`,
+		symptoms: podsLost, cause: "firewall", names: `other.*guard.*drop`,
 	}, {
 		name: "input policy",
 		damage: inFilter(":INPUT DROP [0:0]", "-A INPUT -i lo -j ACCEPT", "-A INPUT -i eth0 -j ACCEPT",
 			"-A INPUT -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT"),
 		symptoms: []symptom{{fromPod, "host", toClusterIP, lost}},
-		cause:    "firewall", culprit: `INPUT.*(?i:drop)`,
+		cause:    "firewall", names: `INPUT.*(?i:drop)`,
 	}, {
 		name: "health check port closed", damage: inInet("input", "accept", "iif != lo tcp dport 30000-32767 drop"),
 		symptoms: []symptom{{fromOutside, "local", toHealthCheck, lost}},
@@ -287,19 +287,19 @@ func settingFaults() []fault {
 		name:     "bridge netfilter off",
 		damage:   switchingOff("net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables"),
 		symptoms: []symptom{{fromPod, "near", toClusterIP, lost}},
-		cause:    "bridge_netfilter_off", culprit: `bridge-nf-call-ip6?tables`,
+		cause:    "bridge_netfilter_off", names: `bridge-nf-call-ip6?tables`,
 	}, {
 		name: "forwarding off", damage: switchingOff("net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding"),
 		symptoms: []symptom{{fromPod, "web", toClusterIP, lost}, {fromOutside, "far", toNodePort, lost}},
-		cause:    "forwarding_off", culprit: `ip_forward|all.forwarding`, warning: "forwarding_off",
+		cause:    "forwarding_off", names: `ip_forward|all.forwarding`, warning: "forwarding_off",
 	}, {
 		name: "forwarding off for the pods", damage: switchingOff("net/ipv4/conf/cni0/forwarding", ""), family: "IPv4",
 		symptoms: []symptom{{fromPod, "web", toClusterIP, lost}},
-		cause:    "forwarding_off", culprit: `cni0.forwarding`,
+		cause:    "forwarding_off", names: `cni0.forwarding`,
 	}, {
 		name: "forwarding off for replies", damage: switchingOff("net/ipv4/conf/eth1/forwarding", ""), family: "IPv4",
 		symptoms: []symptom{{fromPod, "web", toClusterIP, lost}},
-		cause:    "forwarding_off", culprit: `eth1.forwarding`,
+		cause:    "forwarding_off", names: `eth1.forwarding`,
 	}, {
 		name: "default route lost",
 		damage: routing("delete", "add",

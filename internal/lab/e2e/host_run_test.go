@@ -19,8 +19,8 @@ type hostCase struct {
 	name   string
 	damage damage
 	probes []probe
-	// cause and culprit are as in a fault. The first probe must be one of the connections that are blocked.
-	cause, culprit string
+	// cause and names are as in a fault. The first probe must be one of the connections that are blocked.
+	cause, names string
 	// warning is given in both families.
 	warning string
 	// then has any further checks.
@@ -138,7 +138,7 @@ func (hc hostCase) run(t *testing.T, calls *traffic) {
 		}
 	}
 
-	want := fault{cause: hc.cause, culprit: hc.culprit, warning: hc.warning}
+	want := fault{cause: hc.cause, names: hc.names, warning: hc.warning}
 	want.symptoms = []symptom{{origin: hc.probes[0].origin, kind: hc.probes[0].kind}}
 	document, err := n.Try("", lab.ExporterBinary(t), "check", "--output=json", "--settle=1s",
 		"--no-collector.conntrack", "--node-name="+lab.NodeName, "--kubeconfig="+n.exporter.Kubeconfig)

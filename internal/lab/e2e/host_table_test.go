@@ -21,7 +21,7 @@ const established = "-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT"
 func blockingRules() []hostCase {
 	return []hostCase{{
 		name: "SYNs rejected", damage: inFilter("-I FORWARD -p tcp --syn -j REJECT"),
-		cause: "firewall", culprit: `SYN -j REJECT`,
+		cause: "firewall", names: `SYN -j REJECT`,
 		probes: []probe{
 			{fromPod, "web", toClusterIP, stopped(`SYN -j REJECT`)},
 			{fromPod, "far", toClusterIP, works()},
@@ -30,40 +30,40 @@ func blockingRules() []hostCase {
 		name: "pods sent to a chain that logs and drops",
 		damage: inFilter(":LOGDROP - [0:0]", "-A LOGDROP -j LOG", "-A LOGDROP -j DROP",
 			"-I FORWARD -s {pods} -j LOGDROP"),
-		cause: "firewall", culprit: `LOGDROP -j DROP`,
+		cause: "firewall", names: `LOGDROP -j DROP`,
 		probes: []probe{{fromPod, "web", toClusterIP, stopped(`LOGDROP -j DROP`)}},
 	}, {
 		name:   "output policy",
 		damage: inFilter(":OUTPUT DROP [0:0]", "-A OUTPUT -o lo -j ACCEPT", "-A OUTPUT "+established),
-		cause:  "firewall", culprit: `OUTPUT DROP`,
+		cause:  "firewall", names: `OUTPUT DROP`,
 		probes: []probe{{fromNode, "web", toClusterIP, stopped(`default policy.*OUTPUT DROP`)}},
 	}, {
 		name:   "private sources dropped in mangle",
 		damage: inTable("mangle", "-A PREROUTING -s {private} -j DROP"),
-		cause:  "firewall", culprit: `mangle.*/8 -j DROP`,
+		cause:  "firewall", names: `mangle.*/8 -j DROP`,
 		probes: []probe{{fromPod, "web", toClusterIP, stopped(`mangle.*/8 -j DROP`)}},
 	}, {
 		name: "drop by conntrack's protocol", damage: inFilter("-I FORWARD -m conntrack --ctproto tcp -j DROP"),
-		cause: "firewall", culprit: `FORWARD -m conntrack .*-j DROP`,
-		probes: []probe{{fromPod, "web", toClusterIP, stopped(`FORWARD -m conntrack .*-j DROP`)}},
+		cause: "firewall", names: `--ctproto 6 -j DROP`,
+		probes: []probe{{fromPod, "web", toClusterIP, stopped(`--ctproto 6 -j DROP`)}},
 	}, {
 		name:   "one source port accepted",
 		damage: inFilter("-I FORWARD -j DROP", "-I FORWARD -p tcp --sport 53 -j ACCEPT", "-I FORWARD "+established),
-		cause:  "firewall", culprit: `FORWARD -j DROP`,
+		cause:  "firewall", names: `FORWARD -j DROP`,
 		probes: []probe{{fromPod, "web", toClusterIP, stopped(`FORWARD -j DROP`)}},
 	}, {
 		name:   "replies dropped in prerouting",
 		damage: inInet("prerouting", "accept", "iif != lo ct direction reply drop"),
-		cause:  "firewall", culprit: `ct direction reply drop`,
+		cause:  "firewall", names: `ct direction reply drop`,
 		probes: []probe{{fromPod, "web", toClusterIP, stopped(`its reply.*ct direction reply drop`)}},
 	}, {
 		// The filter table sees the interface of the route to the Service, not that of the route to the endpoint.
 		name: "output to the uplink dropped", damage: inFilter("-I OUTPUT -o eth0 -m conntrack --ctstate NEW -j DROP"),
-		cause: "firewall", culprit: `-o eth0`,
+		cause: "firewall", names: `-o eth0`,
 		probes: []probe{{fromNode, "web", toClusterIP, stopped(`-o eth0`)}},
 	}, {
 		name: "overlay's port closed", damage: inTurn(overlay, closeInput()),
-		cause: "firewall", culprit: `INPUT -j DROP`,
+		cause: "firewall", names: `INPUT -j DROP`,
 		probes: []probe{
 			{fromPod, "web", toClusterIP, stopped(`tunnel flannel.1.*INPUT -j DROP`)},
 			{fromPod, "near", toClusterIP, works()},
@@ -72,22 +72,22 @@ func blockingRules() []hostCase {
 	}, {
 		name: "neighbour discovery dropped", family: "IPv6",
 		damage: inTurn(inInet("forward", "drop", "ct status dnat accept"), forgetNeighbours),
-		cause:  "firewall", culprit: `guard.*drop`,
+		cause:  "firewall", names: `guard.*drop`,
 		probes: []probe{{fromPod, "near", toClusterIP, stopped(`neighbour discovery.*policy drop`)}},
 		then:   statusSays("neighbour discovery"),
 	}, {
 		name: "pods untracked",
 		damage: inTable("raw", "-A PREROUTING -s {pods} -j CT --notrack", "-A PREROUTING -d {pods} -j CT --notrack",
 			"-A OUTPUT -s {pods} -j CT --notrack", "-A OUTPUT -d {pods} -j CT --notrack"),
-		cause: "untracked", culprit: `--notrack`,
+		cause: "untracked", names: `--notrack`,
 		probes: []probe{
 			{fromPod, "web", toClusterIP, stopped(`--notrack`)},
 			{fromNode, "web", toClusterIP, stopped(`replies.*--notrack`)},
 		},
 	}, {
 		name: "pods in a conntrack zone", damage: inTable("raw", "-A PREROUTING -i {bridge} -j CT --zone 5"),
-		cause: "untracked", culprit: `-i cni0 -j CT`,
-		probes: []probe{{fromPod, "web", toClusterIP, stopped(`conntrack zone.*-i cni0 -j CT`)}},
+		cause: "untracked", names: `-i cni0 -j CT --zone 5`,
+		probes: []probe{{fromPod, "web", toClusterIP, stopped(`conntrack zone.*-i cni0 -j CT --zone 5`)}},
 	}}
 }
 
@@ -98,7 +98,7 @@ func blockingRoutes() []hostCase {
 		damage: inTurn(setting("net/ipv4/conf/all/rp_filter", "1", "0"), adding(
 			"route add default via {peer} table 7", "route add {node-pods} dev {bridge} table 7",
 			"rule add from {node-pods} table 7")),
-		cause: "reverse_path", culprit: `rp_filter`,
+		cause: "reverse_path", names: `rp_filter`,
 		probes: []probe{{fromOutside, "local", toExternal, stopped(`rp_filter`)}},
 	}, {
 		name: "marked packets prohibited",
@@ -158,7 +158,7 @@ func policyCases() []hostCase {
 		name:   "drop by the original port",
 		damage: inFilter("-I FORWARD -m conntrack --ctproto tcp --ctorigdstport 80 -j DROP"),
 		probes: []probe{
-			{fromPod, "web", toClusterIP, stopped(`FORWARD -m conntrack .*-j DROP`)},
+			{fromPod, "web", toClusterIP, stopped(`--ctorigdstport 80 -j DROP`)},
 			{fromPod, "near", toNodePort, works()},
 		},
 	}, {

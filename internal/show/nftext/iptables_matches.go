@@ -179,9 +179,21 @@ func conntrackMatch(m *xt.ConntrackMtinfo3) (string, bool) {
 		state = "--state"
 	}
 	text := join(part(xt.ConntrackState, state, states(m.StateMask)),
+		part(xt.ConntrackProto, "--ctproto", fmt.Sprint(m.L4Proto)),
 		part(xt.ConntrackOrigSrc, "--ctorigsrc", network(m.OrigSrcAddr, m.OrigSrcMask)),
 		part(xt.ConntrackOrigDst, "--ctorigdst", network(m.OrigDstAddr, m.OrigDstMask)),
-		part(xt.ConntrackOrigDstPort, "--ctorigdstport", numbers(m.OrigDstPort, m.OrigDstPortHigh, ":")))
+		part(xt.ConntrackReplSrc, "--ctreplsrc", network(m.ReplSrcAddr, m.ReplSrcMask)),
+		part(xt.ConntrackReplDst, "--ctrepldst", network(m.ReplDstAddr, m.ReplDstMask)),
+		part(xt.ConntrackOrigSrcPort, "--ctorigsrcport", numbers(m.OrigSrcPort, m.OrigSrcPortHigh, ":")),
+		part(xt.ConntrackOrigDstPort, "--ctorigdstport", numbers(m.OrigDstPort, m.OrigDstPortHigh, ":")),
+		part(xt.ConntrackReplSrcPort, "--ctreplsrcport", numbers(m.ReplSrcPort, m.ReplSrcPortHigh, ":")),
+		part(xt.ConntrackReplDstPrt, "--ctrepldstport", numbers(m.ReplDstPort, m.ReplDstPortHigh, ":")),
+		part(xt.ConntrackStatus, "--ctstatus",
+			flags(uint64(m.StatusMask), ",", "EXPECTED", "SEEN_REPLY", "ASSURED", "CONFIRMED")))
+	if left == xt.ConntrackDirection {
+		isReply := xt.ConntrackFlags(m.InvertFlags)&left != 0
+		return join(text, "--ctdir", map[bool]string{false: "ORIGINAL", true: "REPLY"}[isReply]), true
+	}
 	return text, left == 0
 }
 

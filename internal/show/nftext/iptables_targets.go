@@ -55,8 +55,10 @@ func (l *iptablesLine) targetOptions(e extension) (string, bool) {
 			return "--clamp-mss-to-pmtu", true
 		}
 		return fmt.Sprint("--set-mss ", e.u16(0)), true
-	case e.is("CT", 2): // xt_ct_target_info
-		return "--notrack", e.u16(0) == 1
+	case e.is("CT", 28): // xt_ct_target_info
+		const notrack, helperEnd = 1, 28
+		return join(when(e.u16(0) == notrack, "--notrack"), when(e.u16(2) != 0, fmt.Sprint("--zone ", e.u16(2)))),
+			e.u16(0) <= notrack && isZero(e.info[4:helperEnd])
 	}
 	return "", e.name == "NOTRACK" || e.name == "TRACE"
 }

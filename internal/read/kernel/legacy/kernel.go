@@ -16,7 +16,7 @@ import (
 	"proxyhealth_exporter/internal/read/source"
 )
 
-// Sizes and offsets from linux/netfilter_ipv4/ip_tables.h and its IPv6 twin, on 64-bit machines.
+// Sizes and offsets from linux/netfilter_ipv4/ip_tables.h and its IPv6 counterpart, on 64-bit machines.
 const (
 	optInfo    = 64 // IPT_SO_GET_INFO
 	optEntries = 65 // IPT_SO_GET_ENTRIES
