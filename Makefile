@@ -10,10 +10,12 @@ GO_TEST = go test -count=1 -vet=off -parallel=4 $(TESTFLAGS)
 PKGS     ?= ./...
 FUZZTIME ?= 30s
 RUNS     ?= 2000
+# These start no goroutine, and their tests take ten times as long with the race detector.
+EVALUATOR := ./internal/netfilter ./internal/judge/trace
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build demo test lint test-simulation test-race test-vm test-cluster test-long fuzz soak bench tools modules help \
+.PHONY: build demo test lint test-simulation test-evaluator test-race test-vm test-cluster test-long fuzz soak bench tools modules help \
 	build/exporter build/exporter-race
 
 build: ## Build ./proxyhealth_exporter
@@ -25,7 +27,7 @@ demo: ## Break IPv6 under a real kube-proxy, and see who notices (DEMOFLAGS=--ke
 	@$(STATIC) go build -o build/ . ./internal/lab/demo
 	@LAB_EXPORTER=$(CURDIR)/build/proxyhealth_exporter build/demo $(DEMOFLAGS)
 
-test: lint test-simulation test-race ## Run the linters, the simulation, then the unit and lab tests with the race detector
+test: lint test-simulation test-evaluator test-race ## Run the linters, the simulation, the evaluator's tests, then the other unit and lab tests with the race detector
 
 lint: ## Run gofmt, go vet and golangci-lint
 	@$(TOOLS) lint
@@ -36,7 +38,12 @@ lint: ## Run gofmt, go vet and golangci-lint
 test-simulation: ## Test the verdict on RUNS simulated nodes, which takes 10 s for each 2,000 hours
 	$(STATIC) $(GO_TEST) -v -run '^TestSimulation$$' ./internal/judge/verdict -args -runs=$(RUNS)
 
-test-race: modules build/exporter-race ## Run the unit and lab tests alone (PKGS, TESTFLAGS)
+test-evaluator: modules ## Test the evaluator against the kernel, and its users in the verdict (TESTFLAGS)
+	@$(TOOLS) demo test
+	$(STATIC) $(GO_TEST) $(EVALUATOR)
+
+test-race: PKGS = $$(go list ./... | grep -vxF "$$(go list $(EVALUATOR))")
+test-race: modules build/exporter-race ## Run the other unit and lab tests (PKGS, TESTFLAGS)
 	@$(TOOLS) demo test
 	LAB_EXPORTER=$(CURDIR)/build/exporter-race $(GO_TEST) -race -timeout=20m $(PKGS)
 

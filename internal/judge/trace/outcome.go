@@ -49,6 +49,9 @@ func (s *surveyor) branchOf(r *netfilter.Result, f *netfilter.Fate) branch {
 			b.takenBy = b.dnat
 		}
 	}
+	if b.limited != nil {
+		s.giveUp(b.limited)
+	}
 	at := lastStep(r, f)
 	last := &r.Steps[at]
 	switch stopped := f.Cause == netfilter.Dropped || f.Cause == netfilter.Rejected; {

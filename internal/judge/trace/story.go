@@ -19,6 +19,8 @@ type story struct {
 	borrowed bool
 	// prevented is another program's rule that keeps the packet from kube-proxy's NAT rules, or wipes their mark.
 	prevented *netfilter.Step
+	// limited is a rule of kube-proxy's that treats later clients differently from the first, as none should.
+	limited *netfilter.Step
 
 	// recalled is the affinity list that chose the endpoint, and remembered the one that the client was added to.
 	recalled, remembered sticky
@@ -41,6 +43,9 @@ func (v *view) storyOf(r *netfilter.Result, f *netfilter.Fate) (t story) {
 	guesses := f.Guesses
 	for at := f.Last; at != 0; at = r.Steps[at].Before {
 		s := &r.Steps[at]
+		if _, isLimit := s.Test.(ruleset.Ordinary); isLimit && stepOwner(s).isProxy() {
+			t.limited = s
+		}
 		if s.Position == 0 || s.Skipped || s.Role != netfilter.Request || s.Outer {
 			continue
 		}

@@ -102,6 +102,10 @@ func TestWhatTakesTraffic(t *testing.T) {
 			name: "an unknown test", inside: "-A KUBE-SVC-A -m time --weekdays Mon -j RETURN", outside: normal,
 			obstacle: "match time in rule 1 of chain KUBE-SVC-A",
 		},
+		{
+			name: "a limit that only the first clients are under", outside: normal,
+			inside: "-A KUBE-SVC-A -m hashlimit --hashlimit-above 1/sec --hashlimit-name a -j DROP", obstacle: "rate limit in rule 1",
+		},
 		{name: "an unknown target", inside: "-A KUBE-SVC-A -j NFQUEUE", outside: "[]", obstacle: "a queue"},
 		{name: "a loop", inside: "-A KUBE-SVC-A -j KUBE-SERVICES", outside: "[]", obstacle: "a loop of jumps"},
 	}

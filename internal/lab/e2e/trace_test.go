@@ -208,11 +208,11 @@ func (fault fault) checkTrace(t *testing.T, n *node, f inet.Family) {
 	}
 	from := strings.Replace(string(s.origin), string(fromEndpoint), string(fromPod), 1)
 	args := []string{"--to=default/" + s.service, "--from=" + from}
-	inRules := fault.cause == "firewall" || fault.cause == "" && fault.reason != "shadowed"
+	hasStep := fault.cause == "firewall" || fault.cause == "no_route" || fault.cause == "" && fault.reason != "shadowed"
 	if !slices.ContainsFunc(n.traces(t, 1, args...), func(tr traced) bool {
 		blocked := slices.ContainsFunc(tr.Outcomes, func(o tracedOutcome) bool { return o.BlockedBy == fault.cause })
 		blames := slices.ContainsFunc(tr.Steps, func(s tracedStep) bool { return s.Wrong })
-		return tr.Family == f.String() && tr.Reason == fault.reason && blocked && blames == inRules
+		return tr.Family == f.String() && tr.Reason == fault.reason && blocked && blames == hasStep
 	}) {
 		t.Errorf("the trace doesn't show the fault:\n%s", n.trace(t, 1, args...))
 	}
