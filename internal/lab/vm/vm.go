@@ -25,7 +25,8 @@ const (
 	// apiAddr is lab.APIAddr through qemu's user network, which ends in the cluster's namespace.
 	apiAddr = "10.0.2.2:6443"
 	// Without norandmaps, qemu translates each program again at every exec.
-	commandLine = "console=ttyS0 quiet panic=-1 norandmaps mitigations=off init_on_alloc=0 tsc=reliable no_timer_check"
+	commandLine = "console=ttyS0 quiet panic=-1 softlockup_panic=1 " +
+		"norandmaps mitigations=off init_on_alloc=0 tsc=reliable no_timer_check"
 	timeout     = 15 * time.Minute
 )
 
@@ -65,7 +66,8 @@ func Run(t lab.TB, kernelArgs []string, args ...string) {
 func RunBeside(t lab.TB, c *lab.Cluster, kernelArgs []string, args ...string) string {
 	t.Helper()
 	qemu := c.Start(t, lab.Tool(t, "qemu-system-x86_64"),
-		"-accel", "tcg,thread=multi", "-smp", "2", "-m", "2G",
+		// A guest with two emulated processors can lock up when the host is busy.
+		"-accel", "tcg", "-smp", "1", "-m", "2G",
 		"-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-kernel", filepath.Join(kernelDir(t), "vmlinuz"), "-initrd", initramfs(t, c, args),
 		"-append", commandLine+" "+strings.Join(kernelArgs, " "),
