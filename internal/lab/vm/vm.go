@@ -27,7 +27,7 @@ const (
 	// Without norandmaps, qemu translates each program again at every exec.
 	commandLine = "console=ttyS0 quiet panic=-1 softlockup_panic=1 " +
 		"norandmaps mitigations=off init_on_alloc=0 tsc=reliable no_timer_check"
-	timeout     = 15 * time.Minute
+	timeout = 15 * time.Minute
 )
 
 //go:embed init.sh
