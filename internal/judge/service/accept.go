@@ -18,7 +18,7 @@ type point struct {
 	// barred is set when the source may be dropped, whatever its address.
 	barred bool
 	// Services that share a frontend share its entries in kube-proxy's sets, whichever of them it sends to.
-	// admitted is set when some claim's source ranges hold the source, and masqueradeFits when some
+	// admitted is set when some claim's firewall lets the source in, and masqueradeFits when some
 	// claim calls for the masquerading that it gets.
 	admitted, masqueradeFits bool
 }
@@ -95,7 +95,7 @@ func (q Question) accepts(p point) (ok, ignoresHints bool) {
 		return true, false
 	}
 	for _, w := range q.Wants {
-		p.admitted = p.admitted || w.Firewall != nil && !w.bars(p.src)
+		p.admitted = p.admitted || w.Firewall != nil && !w.bars(p.src) || w.exempts(p.src)
 		p.masqueradeFits = p.masqueradeFits || masquerades(p.got, w.Masquerade[p.origin])
 	}
 	for _, w := range q.Wants {
@@ -127,7 +127,7 @@ func (w *Want) accepts(p point, leftover bool) (ok, ignoresHints bool) {
 		if p.got.Verdicts == Drop || p.got.Verdicts == Reject && w.Inside.can(Reject) {
 			return true, false
 		}
-		if !p.admitted && !w.exempts(p.src) {
+		if !p.admitted {
 			return false, false
 		}
 	}

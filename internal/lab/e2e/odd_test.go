@@ -33,10 +33,10 @@ func passes(h lab.Health) error {
 // TestOddServices has real kube-proxies serve what any namespace's owner can write. Nothing of it may page.
 func TestOddServices(t *testing.T) {
 	t.Parallel()
-	seed, rounds := gen.Seed(t), uint64(2)
+	seed, rounds, syncs := gen.Seed(t), uint64(2), 1
 	proxies := everyBackend(lab.ProxyOptions{})
 	if lab.Long() {
-		rounds = 20
+		rounds, syncs = 20, 8
 		proxies = append(proxies, lab.ProxyOptions{Backend: lab.NFTables, Version: "1.31"},
 			lab.ProxyOptions{Backend: lab.IPTablesNFT, Version: "1.29"})
 	}
@@ -55,7 +55,10 @@ func TestOddServices(t *testing.T) {
 		t.Logf("seed %d", seed)
 		objects := gen.Odd(seed, 60)
 		c.Apply(t, objects...)
-		nodes.settle(t)
+		// At each sync kube-proxy picks anew among the Services that share an address.
+		for range syncs {
+			nodes.settle(t)
+		}
 		nodes.hold(t, staleAfter+time.Second, func(n *node) error {
 			return n.exporter.Metrics(t).Want(0, "proxyhealth_blocked_frontends")
 		})
