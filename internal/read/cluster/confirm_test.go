@@ -105,7 +105,8 @@ func testConfirmLost(t *testing.T, c *lab.Cluster) {
 
 func testConfirmUnnamed(t *testing.T, c *lab.Cluster) {
 	r := newRig(t, c, true)
-	r.timing.settle, r.timing.open = time.Second, 8*time.Second
+	r.timing.open = 8 * time.Second
+	r.allowStalls()
 	r.start()
 	r.deafen()
 	c.Apply(t, lab.Service("cu"))

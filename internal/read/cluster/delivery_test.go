@@ -97,7 +97,8 @@ func testLate(t *testing.T, c *lab.Cluster) {
 // A server with nothing new may send no bookmark, so silence alone must not count.
 func testIdle(t *testing.T, c *lab.Cluster) {
 	r := newRig(t, c, true)
-	r.timing.quiet, r.timing.settle = time.Second, 2*time.Second
+	r.timing.quiet = time.Second
+	r.allowStalls()
 	r.narrow("none")
 	r.start()
 	for tested := false; !tested; {
@@ -112,6 +113,7 @@ func testIdle(t *testing.T, c *lab.Cluster) {
 func testBusy(t *testing.T, c *lab.Cluster) {
 	r := newRig(t, c, true)
 	r.timing.quiet = 5 * time.Second
+	r.allowStalls()
 	churn(t, c, "by")
 	r.start()
 	r.stays(r.timing.quiet+3*time.Second, current)

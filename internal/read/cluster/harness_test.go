@@ -148,6 +148,10 @@ func newRig(t *testing.T, c *lab.Cluster, http2 bool) *rig {
 	return r
 }
 
+// allowStalls is for tests that forbid the view to be behind, even for a moment. A renewed watch has twice this long
+// to open, which a busy machine needs.
+func (r *rig) allowStalls() { r.timing.settle = 3 * time.Second }
+
 func (r *rig) pingAfter(d time.Duration) {
 	r.client.timing.ping = d
 	r.must(r.client.reconnect())

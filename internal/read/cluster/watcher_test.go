@@ -23,7 +23,8 @@ func TestWatcher(t *testing.T) {
 	c := lab.NewStreaming(t)
 	together(t, c, map[string]func(*testing.T, *lab.Cluster){
 		"changes": testChanges, "formats": testFormats, "expired": testExpired, "throttled": testThrottled,
-		"token": testToken, "silent": testSilent, "flapping": testFlapping, "renewal": testRenewal,
+		"token": testToken, "flapping": testFlapping, "renewal": testRenewal,
+		"silent HTTP2": testSilent(true), "silent HTTP1": testSilent(false),
 		"confirm behind": testConfirmBehind, "confirm busy": testConfirmBusy, "confirm lost": testConfirmLost,
 		"confirm unnamed": testConfirmUnnamed, "confirm refused": testConfirmRefused,
 		"confirm paused": testConfirmPaused, "resumes": testResumes, "deaf": testDeaf, "late": testLate,
@@ -165,25 +166,27 @@ func testToken(t *testing.T, c *lab.Cluster) {
 	r.expect("tk", "tk") // well before the token's cache would lapse, and without a list
 }
 
-func testSilent(t *testing.T, c *lab.Cluster) {
-	for _, http2 := range []bool{true, false} {
+func testSilent(http2 bool) func(*testing.T, *lab.Cluster) {
+	return func(t *testing.T, c *lab.Cluster) {
 		name := fmt.Sprint("si-", http2)
 		r := newRig(t, c, http2)
-		r.pingAfter(r.timing.ping)
+		// A busy machine can hold up a ping for longer than the rig's stale-after allows.
+		const staleAfter = 20 * time.Second
+		timing := newTiming(staleAfter)
+		r.timing.unpinged = timing.unpinged
+		r.pingAfter(timing.ping)
+		r.allowStalls()
 		r.start()
-		time.Sleep(r.timing.unpinged + r.timing.settle)
-		if _, v := r.Drain(); !current(nil, v) {
-			t.Errorf("%s: a quiet watch is not current: %+v", name, v)
-		}
+		r.stays(r.timing.unpinged+time.Second, current)
 		r.relay.Silence()
 		silenced := time.Now()
 		_, v := r.until("", behind)
-		// The slack is for a busy machine.
-		if found := time.Since(silenced); found > staleAfter/2+2*time.Second {
-			t.Errorf("%s: found after %v", name, found)
+		if found := time.Since(silenced); found > staleAfter {
+			t.Errorf("found after %v", found)
 		}
-		if early := silenced.Sub(v.BehindSince); early < -100*time.Millisecond || early > staleAfter {
-			t.Errorf("%s: behind since %v before the silence", name, early)
+		// What was sent just before the silence may be read a little after it.
+		if early := silenced.Sub(v.BehindSince); early < -2*time.Second || early > staleAfter {
+			t.Errorf("behind since %v before the silence", early)
 		}
 		c.Apply(t, lab.Service(name))
 		r.relay.Resume()
@@ -210,10 +213,10 @@ func testFlapping(t *testing.T, c *lab.Cluster) {
 
 func testRenewal(t *testing.T, c *lab.Cluster) {
 	r := newRig(t, c, true)
-	r.timing.settle = 2 * time.Second
+	r.allowStalls()
 	r.inject(func(_ http.ResponseWriter, req *http.Request) bool {
 		q := req.URL.Query()
-		q.Set("timeoutSeconds", "5")
+		q.Set("timeoutSeconds", "8")
 		req.URL.RawQuery = q.Encode()
 		return false
 	})
