@@ -28,8 +28,9 @@ func (c *Cluster) Serve(t TB, n *Namespace, port uint16) {
 		must(t, err)
 		t.Cleanup(func() { unix.Close(fd) })
 		must(t, errors.Join(
-			// Most addresses of Backends are local by a route alone.
-			unix.SetsockoptInt(fd, unix.SOL_IPV6, unix.IPV6_TRANSPARENT, 1),
+			// Most addresses of Backends are local by a route alone. IPV6_TRANSPARENT would allow them too,
+			// but such a socket takes packets that an ordinary server's doesn't.
+			unix.SetsockoptInt(fd, unix.SOL_IP, unix.IP_FREEBIND, 1),
 			unix.SetsockoptInt(fd, unix.SOL_IPV6, unix.IPV6_RECVPKTINFO, 1),
 			unix.Bind(fd, sockaddr(netip.AddrPortFrom(netip.IPv6Unspecified(), port)))))
 		if protocol == inet.TCP {

@@ -79,21 +79,11 @@ func (w *walk) arrived(f *flow, local bool) {
 		w.end(f, Unexpected, nil)
 	case f.Role == Reply && f.Protocol != inet.UDP:
 		w.send(f, Ack, f.sent, w.question.Arrival)
-	case f.Role == Ack && local && !fromNode && w.family == inet.IPv6 && f.cameAsServed():
-		w.end(f, Completed, nil)
 	case f.Role == Ack && (f.Tuple != f.served || local != (f.serverWay.Kind == routing.Local)):
 		w.end(f, Unexpected, nil)
 	default:
 		w.end(f, Completed, nil)
 	}
-}
-
-// cameAsServed reports whether only the input hook's NAT of the source address sets a TCP packet apart from the first.
-// IPv6 has found its socket by then, and looks again only if the port changes. See nf_nat_ipv6_local_in in
-// https://github.com/torvalds/linux/blob/master/net/netfilter/nf_nat_proto.c.
-func (f *flow) cameAsServed() bool {
-	return f.Protocol == inet.TCP && f.serverWay.Kind == routing.Local && f.sent == f.served &&
-		f.Dst == f.served.Dst && f.Src.Ports == f.served.Src.Ports
 }
 
 // serve has the server answer the first packet.
@@ -125,7 +115,7 @@ func (w *walk) end(f *flow, cause Cause, link *routing.Link) {
 	w.record.Fates = append(w.record.Fates, Fate{
 		Server: served.Dst.AddrPort(), Client: served.Src, Link: link, Tunnel: f.Tunnel, Exit: inner.serverWay,
 		Share: f.share, Last: f.last, Guesses: f.guesses, Cause: cause, Role: f.Role,
-		Translated: f.translated, Masqueraded: f.masqueraded, Untracked: f.missedEntry, Returning: f.returning,
+		Translated: f.translated, Masqueraded: f.masqueraded, Untracked: f.missedEntry,
 	})
 	if until := w.question.Until; until != nil {
 		w.record.ended = until(&w.record.Result, &w.record.Fates[len(w.record.Fates)-1])

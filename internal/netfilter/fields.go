@@ -14,6 +14,8 @@ import (
 type number struct {
 	low, high uint32
 	unknown   uint32
+	// only is zero, or has a bit for each value of the range that is possible.
+	only uint32
 	// picked is set for a port that the kernel picks at random from the range.
 	picked bool
 }
@@ -43,6 +45,17 @@ func (t *tester) numberIn(term ruleset.FieldIn) Answer {
 func (t *tester) within(n number, mask, from, to uint32) Answer {
 	low, high := n.low, n.high
 	switch {
+	case n.only != 0:
+		var passing uint32
+		for v := low; v <= high; v++ {
+			if from <= v&mask && v&mask <= to {
+				passing |= 1 << v
+			}
+		}
+		if passing &= n.only; passing != 0 && passing != n.only {
+			return Maybe
+		}
+		return is(passing != 0)
 	case low == high && from == to && (low^from)&mask&^n.unknown != 0:
 		return No
 	case low == high:

@@ -16,6 +16,7 @@ import (
 	"proxyhealth_exporter/internal/lab/firewall"
 	"proxyhealth_exporter/internal/lab/spell"
 	"proxyhealth_exporter/internal/netfilter"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/iptsave"
 	"proxyhealth_exporter/internal/read/kernel/host"
@@ -65,7 +66,7 @@ func try(t *testing.T, n *firewall.Node, calls []firewall.Call, fromText bool, v
 
 		state := network.Of(n.Family).Routing
 		e := netfilter.New(netfilter.Node{
-			Family: n.Family, Routing: state, Chains: netfilter.BaseChains(n.Family, tables), Source: source,
+			Family: n.Family, Routing: state, Chains: baseChains(n.Family, tables), Source: source,
 		})
 		places := n.Places()
 		for _, c := range calls {
@@ -191,4 +192,19 @@ func describe(s *netfilter.Step) string {
 		text += fmt.Sprintf(" (%v: %t)", s.Test, !s.Skipped)
 	}
 	return text
+}
+
+// baseChains returns every chain that a hook runs for a family's packets.
+func baseChains(f inet.Family, tables []*ruleset.Table) (chains []netfilter.BaseChain) {
+	for _, table := range tables {
+		if table.Dormant || !table.ID.Dual && table.ID.Family != f {
+			continue
+		}
+		for _, chain := range table.Chains.All() {
+			if chain.Base != nil {
+				chains = append(chains, netfilter.BaseChain{Table: table, Chain: chain})
+			}
+		}
+	}
+	return chains
 }

@@ -51,7 +51,7 @@ func model(t *testing.T, extra *ruleset.Table, texts ...string) (*netfilter.Eval
 	for _, text := range texts {
 		tables = append(tables, tableOf(t, text))
 	}
-	node := netfilter.Node{Routing: state, Chains: netfilter.BaseChains(inet.IPv4, tables), Source: &netfilter.Plain{}}
+	node := netfilter.Node{Routing: state, Chains: baseChains(inet.IPv4, tables), Source: &netfilter.Plain{}}
 	return netfilter.New(node), netfilter.Question{
 		Protocol: inet.TCP, To: netip.MustParseAddrPort("10.96.0.2:80"), From: netip.MustParseAddr("10.244.0.2"),
 		Arrival: netfilter.Interface{Link: state.Link(3)},

@@ -108,7 +108,7 @@ type labels struct {
 	Mark, connMark Bits
 	lists          *listing
 	tracking       tracking
-	// returning is set on the fork of a client that some list remembers.
+	// returning is set on the fork of a client that some list remembers, to keep it from joining a new client's.
 	returning bool
 	// zone is the one that a rule has chosen, until conntrack has seen the packet.
 	zone uint16

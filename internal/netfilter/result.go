@@ -116,8 +116,6 @@ type Fate struct {
 	Translated, Masqueraded bool
 	// Untracked is set if some packet did not get the connection's conntrack entry, because of NOTRACK or a zone.
 	Untracked bool
-	// Returning is set on the fork of a client that a list remembers.
-	Returning bool
 }
 
 // Cause is what ends a fork.

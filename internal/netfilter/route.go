@@ -5,11 +5,9 @@ import (
 	"slices"
 
 	"go4.org/netipx"
-	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/routing"
-	"proxyhealth_exporter/internal/node/ruleset"
 )
 
 // Way is the outcome of a routing decision.
@@ -101,6 +99,9 @@ type lookup struct {
 	mark Bits
 	// fromSocket is set when some user's process sends the packet. Otherwise root is taken to.
 	fromSocket bool
+	// mayEndAtThrow is set for IPv6's fib expression. Older kernels go on to the next rule, and those that have
+	// nft_fib6_lookup don't: https://github.com/torvalds/linux/blob/master/net/ipv6/netfilter/nft_fib_ipv6.c.
+	mayEndAtThrow bool
 }
 
 func (p *Packet) lookup(in Interface) lookup {
@@ -150,7 +151,7 @@ type recentWay struct {
 
 // waysByRules remembers some answers, since each of a frontend's clients is sent to the same endpoints.
 func (t *tester) waysByRules(l *lookup, ways []Way) []Way {
-	if t.recent == nil || l.by != 0 {
+	if t.recent == nil || l.by != 0 || l.mayEndAtThrow {
 		return t.waysFrom(0, l, ways)
 	}
 	recent := &t.recent[l.Dst.Addr.As16()[15]%uint8(len(t.recent))]
@@ -195,6 +196,9 @@ func (t *tester) waysFrom(first int, l *lookup, ways []Way) []Way {
 			ways = t.waysFrom(i+1+target, l, ways)
 		case "":
 			route := t.state.Find(rule.Table, l.Src.Addr, l.Dst.Addr, l.by)
+			if route != nil && route.Kind == routing.Throw && l.mayEndAtThrow {
+				ways = addRoute(ways, rule, route)
+			}
 			if route == nil || route.Kind == routing.Throw || isSuppressed(route, rule) {
 				continue
 			}
@@ -300,111 +304,6 @@ func (t *tester) passesRule(rule *routing.Rule, l *lookup) Answer {
 // owns reports whether an interface has an address.
 func (r *router) owns(a netip.Addr) bool {
 	return slices.ContainsFunc(r.state.Addresses, func(own routing.Address) bool { return own.Prefix.Addr() == a })
-}
-
-func (r *router) isLocal(a netip.Addr) Answer {
-	return is(r.addressType(a, Interface{}) == exactly(unix.RTN_LOCAL))
-}
-
-// routeType is addressType as rules see it. IPv6 looks the address up in earnest, so its route may refuse.
-// See https://github.com/torvalds/linux/blob/v6.1/net/ipv6/netfilter/nft_fib_ipv6.c.
-func (t *tester) routeType(side ruleset.Side, on Interface) number {
-	p := t.packet
-	a := p.side(side).Addr
-	kind := t.addressType(a, on)
-	if t.family == inet.IPv4 || kind != exactly(unix.RTN_UNICAST) {
-		return kind
-	}
-	ends := Tuple{Dst: End{Addr: a}, Src: End{Addr: p.side(ruleset.Src - side).Addr}}
-	ways := t.ways(&lookup{Tuple: ends, protocol: p.Protocol, in: t.loopback()}, nil)
-	switch way := oneWay(ways); {
-	case way.Kind == routing.Blackhole:
-		return exactly(unix.RTN_BLACKHOLE)
-	case way.Kind == routing.Unreachable:
-		return exactly(unix.RTN_UNREACHABLE)
-	case way.Kind == routing.Prohibit:
-		return exactly(unix.RTN_PROHIBIT)
-	case slices.ContainsFunc(ways, Way.Refuses):
-		return number{low: unix.RTN_UNICAST, high: unix.RTN_PROHIBIT}
-	}
-	return kind
-}
-
-// addressType returns the kind of route that the local table has for an address, as the kernel numbers it.
-// on is zero, or the interface that a local address must belong to.
-func (r *router) addressType(a netip.Addr, on Interface) number {
-	var by routing.LinkIndex
-	if on.Link != nil && r.family == inet.IPv6 { // which, unlike IPv4, finds an address on each link that has it
-		by = on.Link.Index
-	}
-	kind, link := r.localRoute(a, by)
-	switch {
-	case kind == routing.Multicast:
-		return exactly(unix.RTN_MULTICAST)
-	case kind == routing.Unicast, on.Link != nil && link != 0 && link != on.Link.Index:
-		return exactly(unix.RTN_UNICAST)
-	case on.Unknown, on.Link != nil && link == 0:
-		return number{low: unix.RTN_UNICAST, high: unix.RTN_BROADCAST}
-	case kind == routing.Broadcast:
-		return exactly(unix.RTN_BROADCAST)
-	case kind == routing.Anycast:
-		return exactly(unix.RTN_ANYCAST)
-	}
-	return exactly(unix.RTN_LOCAL)
-}
-
-// localRoute returns what the local table says of an address, and of which link. That is zero if it isn't known.
-func (r *router) localRoute(a netip.Addr, by routing.LinkIndex) (routing.Kind, routing.LinkIndex) {
-	local := r.locals.Local(a)
-	switch {
-	case a.IsLoopback():
-		return routing.Local, routing.Loopback
-	case a.IsMulticast():
-		return routing.Multicast, 0
-	case local == No:
-		return routing.Unicast, 0
-	}
-	if route := r.state.Find(routing.LocalTable, netip.Addr{}, a, by); route != nil && len(route.Hops) > 0 {
-		return route.Kind, route.Hops[0].Link
-	} else if route != nil {
-		return route.Kind, 0
-	}
-	if local == Yes || !a.IsValid() || len(r.state.Routes) == 0 && r.owns(a) {
-		return routing.Local, 0
-	}
-	return routing.Unicast, 0
-}
-
-// leadsBack tests whether the route to a packet's source is by the interface that it came by.
-// See https://github.com/torvalds/linux/blob/v6.1/net/ipv4/netfilter/ipt_rpfilter.c and its IPv6 sibling.
-func (t *tester) leadsBack(p *Packet, term ruleset.ReversePath) Answer {
-	if p.In.isLoopback() || p.Src.Addr.IsLinkLocalUnicast() && t.family == inet.IPv6 {
-		return Yes
-	}
-	l := lookup{Tuple: Tuple{Dst: End{Addr: p.Src.Addr}}, in: t.loopback(), protocol: p.Protocol}
-	if t.family == inet.IPv4 && !term.FIB {
-		l.protocol = noProtocol
-	}
-	if !p.Dst.Addr.IsMulticast() {
-		l.Src.Addr = p.Dst.Addr
-	}
-	if term.Mark {
-		l.mark = p.Mark
-	}
-	if t.family == inet.IPv6 && !term.Loose && !term.FIB && p.In.Link != nil {
-		l.by = p.In.Link.Index
-	}
-	return ofEveryWay(t.ways(&l, nil), func(w Way) Answer {
-		switch {
-		case w.Kind == routing.Local && term.AcceptLocal:
-			return max(Maybe, is(term.Loose || t.family == inet.IPv6))
-		case w.Kind != routing.Unicast:
-			return No
-		case term.Loose:
-			return Yes
-		}
-		return w.uses(p.In)
-	})
 }
 
 // uses tests whether any hop of a way's route is by an interface.

@@ -3,7 +3,6 @@ package netfilter
 import (
 	"net/netip"
 
-	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 )
 
@@ -94,18 +93,3 @@ func (*Plain) Find(set *ruleset.Set, fields []ruleset.Field, key []byte) *rulese
 
 // Local is part of [Source].
 func (*Plain) Local(netip.Addr) Answer { return Maybe }
-
-// BaseChains returns every chain that a hook runs for a family's packets.
-func BaseChains(f inet.Family, tables []*ruleset.Table) (chains []BaseChain) {
-	for _, table := range tables {
-		if table.Dormant || !table.ID.Dual && table.ID.Family != f {
-			continue
-		}
-		for _, chain := range table.Chains.All() {
-			if chain.Base != nil {
-				chains = append(chains, BaseChain{table, chain})
-			}
-		}
-	}
-	return chains
-}

@@ -286,11 +286,9 @@ func (g *generator) routing() {
 	for _, table := range []string{"101", "102"} {
 		g.words["table"] = table
 		for _, route := range g.some(routes, 'P', 1+g.rng.IntN(3)) {
-			g.guessed = strings.Contains(route, "nexthop")
+			route = g.fill(route)
 			// Kernels differ on whether IPv6's fib expression goes on from a throw.
-			if route = g.fill(route); g.Family == inet.IPv6 && usesFIB && strings.Contains(route, "throw") {
-				continue
-			}
+			g.guessed = strings.Contains(route, "nexthop") || g.Family == inet.IPv6 && usesFIB && strings.Contains(route, "throw")
 			g.add(route)
 		}
 	}

@@ -78,15 +78,15 @@ func ruleName(r *report.Report, ref ruleset.RuleRef) string {
 // Block says in one sentence what a block stops, and how.
 func Block(r *report.Report, b compare.Block) string {
 	var why string
-	switch b.Cause {
+	switch packets := stoppedPackets(&b.Block, "they", "their replies"); b.Cause {
 	case service.CauseFirewall:
-		why = stoppedPackets(b.Block) + " are stopped by the firewall's " + ruleName(r, b.Rule)
+		why = packets + " are stopped by the firewall's " + ruleName(r, b.Rule)
 	case service.CauseUntracked:
 		b.Reply = b.Reply || !b.ToFrontend // a zone lets the first packet be translated, and hides that from the reply
-		why = stoppedPackets(b.Block) + " are not translated, because of NOTRACK or a conntrack zone in " + ruleName(r, b.Rule)
+		why = packets + " are not translated, because of NOTRACK or a conntrack zone in " + ruleName(r, b.Rule)
 	case service.CauseReversePath:
 		why = fmt.Sprintf("%s are dropped because the route back to the sender is by another interface (%s)",
-			stoppedPackets(b.Block), b.Setting)
+			packets, b.Setting)
 	case service.CauseForwardingOff:
 		why = fmt.Sprintf("forwarding is off (%s)", b.Setting)
 	case service.CauseBridgeNetfilterOff:
@@ -106,16 +106,17 @@ func Block(r *report.Report, b compare.Block) string {
 	return text
 }
 
-func stoppedPackets(b service.Block) string {
+// stoppedPackets names the packets that a block stops. The connection's own are called requests or replies.
+func stoppedPackets(b *service.Block, requests, replies string) string {
 	switch {
 	case b.Discovery:
 		return "the packets of IPv6 neighbour discovery"
 	case b.Tunnel != "":
 		return "the packets of the tunnel " + b.Tunnel
 	case b.Reply:
-		return "their replies"
+		return replies
 	}
-	return "they"
+	return requests
 }
 
 func missingRoute(b compare.Block) string {

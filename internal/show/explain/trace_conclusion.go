@@ -262,18 +262,7 @@ func obstruction(e trace.End) string {
 	return text
 }
 
-// whichPacket names the packets that a block stops.
-func whichPacket(b *service.Block) string {
-	switch {
-	case b.Discovery:
-		return "IPv6 neighbour discovery"
-	case b.Tunnel != "":
-		return "the packets of the tunnel " + b.Tunnel
-	case b.Reply:
-		return "its reply"
-	}
-	return "its packets"
-}
+func whichPacket(b *service.Block) string { return stoppedPackets(b, "its packets", "its reply") }
 
 func routeTarget(b *service.Block) string {
 	switch {
