@@ -28,7 +28,8 @@ func (s *State) ChangedRoutes(old *State) iter.Seq[*Route] {
 		for n := range differing(old.Neighbours, s.Neighbours, byAddress, func(a, b *Neighbour) bool { return *a == *b }) {
 			neighbours[n.Link] = append(neighbours[n.Link], n.Addr)
 		}
-		for r := range differing(old.Routes, s.Routes, func(a, b *Route) int { return a.compare(b.Table, b.To) }, sameRoute) {
+		byPrefix := func(a, b *Route) int { return a.compare(b.Table, b.To) }
+		for r := range differing(old.Routes, s.Routes, byPrefix, (*Route).Equal) {
 			if !yield(r) {
 				return
 			}
@@ -49,9 +50,10 @@ func (s *State) ChangedRoutes(old *State) iter.Seq[*Route] {
 	}
 }
 
-func sameRoute(a, b *Route) bool {
-	return a.From == b.From && a.Metric == b.Metric && a.Kind == b.Kind && a.Scope == b.Scope &&
-		a.Source == b.Source && slices.Equal(a.Hops, b.Hops)
+// Equal is many times faster than reflect.DeepEqual, which shows with 10,000 routes.
+func (r *Route) Equal(other *Route) bool {
+	return r.Table == other.Table && r.To == other.To && r.From == other.From && r.Metric == other.Metric &&
+		r.Kind == other.Kind && r.Scope == other.Scope && r.Source == other.Source && slices.Equal(r.Hops, other.Hops)
 }
 
 // differing yields the items that are not the same in two lists which are in one order.

@@ -196,7 +196,7 @@ func TestOnlyFixedNeighboursCount(t *testing.T) {
 	}
 	n.ip("route add 10.1.0.0/16 dev eth0")
 	if now, was := n.state(inet.IPv4), last.IPv4.Routing; &now.Links[0] != &was.Links[0] ||
-		slices.EqualFunc(now.Routes, was.Routes, sameRoute) {
+		slices.EqualFunc(now.Routes, was.Routes, func(a, b routing.Route) bool { return a.Equal(&b) }) {
 		t.Error("a new route did not change the routes alone")
 	}
 }

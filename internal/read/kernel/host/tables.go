@@ -123,9 +123,3 @@ func routeKind(typ byte) routing.Kind {
 	}
 	return routing.Blackhole
 }
-
-// sameRoute is many times faster than reflect.DeepEqual, which shows with 10,000 routes.
-func sameRoute(a, b routing.Route) bool {
-	return a.Table == b.Table && a.To == b.To && a.From == b.From && a.Metric == b.Metric &&
-		a.Kind == b.Kind && a.Scope == b.Scope && a.Source == b.Source && slices.Equal(a.Hops, b.Hops)
-}

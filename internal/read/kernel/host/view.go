@@ -66,7 +66,7 @@ func (v *view) routing() *routing.State {
 	s.Rules = keep(v.last.Rules, s.Rules, deepEqual)
 	s.Addresses = keep(v.last.Addresses, s.Addresses, equal)
 	s.Neighbours = keep(v.last.Neighbours, s.Neighbours, equal)
-	s.Routes = keep(v.last.Routes, s.Routes, sameRoute)
+	s.Routes = keep(v.last.Routes, s.Routes, func(a, b routing.Route) bool { return a.Equal(&b) })
 	if deepEqual(&s, v.last) {
 		return v.last
 	}
