@@ -34,6 +34,9 @@ type likeness struct {
 	masqueraded        bool
 }
 
+// rangesPerFrontend is about as many as can be sorted in the time that a frontend's evaluation takes.
+const rangesPerFrontend = 32
+
 func (t *Tracer) findClasses() *classes {
 	// In IPVS mode each frontend has a route of its own, and entries in kube-proxy's ipsets.
 	c := &classes{unknown: t.site.Mode == service.ModeIPVS}
@@ -43,7 +46,9 @@ func (t *Tracer) findClasses() *classes {
 				continue
 			}
 			for i := range chain.Rules {
-				c.addRule(&chain.Rules[i])
+				if c.addRule(&chain.Rules[i]); len(c.addresses) > rangesPerFrontend*len(t.rows) {
+					return &classes{unknown: true}
+				}
 			}
 		}
 	}

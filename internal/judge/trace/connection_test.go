@@ -188,6 +188,13 @@ func TestFirewalls(t *testing.T) {
 		},
 		{name: "an accept for one client", edits: docker + "filter -A FORWARD -s 10.244.1.2/32 -j ACCEPT", want: `
 			firewall from outside at filter FORWARD 0: near/lb`},
+		{
+			name: "an accept for one client that only a mark set in between lets match",
+			edits: strings.Repeat("mangle -A FORWARD -s 10.244.1.2/32 -m mark --mark 0x1/0x1 -j ACCEPT\n", fewRules) + `
+				mangle -A FORWARD -d 0.0.0.0/1 -j MARK --set-xmark 0x1/0x1
+				mangle -A FORWARD -s 10.244.1.3/32 -m mark --mark 0x1/0x1 -j ACCEPT
+				mangle -A FORWARD -s 10.0.0.0/8 -m state --state NEW -j DROP`,
+		},
 		{name: "a queue", edits: docker + "filter -A FORWARD -j NFQUEUE --queue-num 1"},
 		{name: "a drop that can't be judged", edits: "filter -I FORWARD -m set --match-set bad src -j DROP"},
 		{name: "a drop after a return that can't be judged", edits: `

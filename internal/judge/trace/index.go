@@ -1,7 +1,6 @@
 package trace
 
 import (
-	"cmp"
 	"slices"
 
 	"proxyhealth_exporter/internal/judge/dataplane"
@@ -40,19 +39,30 @@ type index struct {
 	toProxy []int32
 	// readsMore is set when some rule looks at more than its key shows, even of a translated packet.
 	readsMore bool
+	// partial is set when it leaves out some rule, and so serves only its own purpose.
+	partial bool
 }
 
-type keyedRule struct {
-	key dep
-	at  int32
-	// wildBefore places the rule among the wild ones.
-	wildBefore int32
+// keyedRule is a key above a rule's index. As one number it sorts several times faster than a struct would.
+type keyedRule uint64
+
+func (k keyedRule) key() dep { return dep(k >> 32) }
+
+func (k keyedRule) at() int32 { return int32(k) }
+
+// wildBefore places a keyed rule among the wild ones.
+func (x *index) wildBefore(k keyedRule) int {
+	before, _ := slices.BinarySearch(x.wild, k.at())
+	return before
 }
 
 func (t *Tracer) indexOf(id ruleset.TableID, c *ruleset.Chain, purpose purpose) *index {
 	key := indexKey{c, purpose}
 	x := t.indexes[key]
 	if x != nil {
+		return x
+	}
+	if x = t.indexes[indexKey{c, forProxy}]; x != nil && !x.partial {
 		return x
 	}
 	x = &index{
@@ -72,13 +82,12 @@ func (t *Tracer) indexOf(id ruleset.TableID, c *ruleset.Chain, purpose purpose) 
 		case jumps && dataplane.RoleOf(id, name) != dataplane.Foreign:
 			x.toProxy = append(x.toProxy, int32(i))
 		case !bearsOnNAT(id, c, r):
+			x.partial = true
 			continue
 		}
 		x.add(i)
 	}
-	slices.SortFunc(x.keyed, func(a, b keyedRule) int {
-		return cmp.Compare(uint64(a.key)<<32|uint64(a.at), uint64(b.key)<<32|uint64(b.at))
-	})
+	slices.Sort(x.keyed)
 	t.indexes[key] = x
 	return x
 }
@@ -106,7 +115,7 @@ func (x *index) add(at int) {
 	}
 	x.counts[n]++
 	for _, port := range ports {
-		x.keyed = append(x.keyed, keyedRule{s.key(d.Prefix.Addr(), d.Protocol, port), int32(at), int32(len(x.wild))})
+		x.keyed = append(x.keyed, keyedRule(s.key(d.Prefix.Addr(), d.Protocol, port))<<32|keyedRule(at))
 	}
 }
 
@@ -157,9 +166,9 @@ func exempts(id ruleset.TableID, c *ruleset.Chain, action ruleset.Action) bool {
 }
 
 func (x *index) find(key dep) []keyedRule {
-	from, _ := slices.BinarySearchFunc(x.keyed, key, func(r keyedRule, key dep) int { return cmp.Compare(r.key, key) })
+	from, _ := slices.BinarySearch(x.keyed, keyedRule(key)<<32)
 	to := from
-	for to < len(x.keyed) && x.keyed[to].key == key {
+	for to < len(x.keyed) && x.keyed[to].key() == key {
 		to++
 	}
 	return x.keyed[from:to]
@@ -175,15 +184,15 @@ func differences(x, y *index, changed func(dep)) {
 	}
 	for a, b := x.keyed, y.keyed; len(a) > 0 || len(b) > 0; {
 		switch {
-		case len(b) == 0 || len(a) > 0 && a[0].key < b[0].key:
-			changed(a[0].key)
+		case len(b) == 0 || len(a) > 0 && a[0].key() < b[0].key():
+			changed(a[0].key())
 			a = a[1:]
-		case len(a) == 0 || b[0].key < a[0].key:
-			changed(b[0].key)
+		case len(a) == 0 || b[0].key() < a[0].key():
+			changed(b[0].key())
 			b = b[1:]
 		default:
-			if a[0].wildBefore != b[0].wildBefore || !same(a[0].at, b[0].at) {
-				changed(a[0].key)
+			if x.wildBefore(a[0]) != y.wildBefore(b[0]) || !same(a[0].at(), b[0].at()) {
+				changed(a[0].key())
 			}
 			a, b = a[1:], b[1:]
 		}

@@ -56,24 +56,26 @@ func (x *index) narrow(all []int32, by passage) []int32 {
 	rules := []int32{}
 	// A rule that is for some of the clients leads where an earlier one does that differs only in its address.
 	var earlier []*ruleset.Rule
-	for i := range len(x.chain.Rules) {
-		at := int32(i)
-		if all != nil && i == len(all) {
-			break
-		} else if all != nil {
-			at = all[i]
-		}
+	every := all == nil
+	for at := range int32(len(x.chain.Rules)) {
 		r := &x.chain.Rules[at]
+		listed := len(all) > 0 && all[0] == at
+		if listed {
+			all = all[1:]
+		}
 		answer := by.passes(r)
 		repeats := func(e *ruleset.Rule) bool { return by.alikeButForClient(e, r) }
 		if answer == netfilter.No || answer == netfilter.Maybe && slices.ContainsFunc(earlier, repeats) {
 			continue
 		}
-		rules = append(rules, at)
 		// That holds only while nothing in between can have changed the packet.
 		if _, ends := r.Action.(ruleset.Verdict); !ends || slices.ContainsFunc(r.Terms, changesPacket) {
 			earlier = earlier[:0]
 		}
+		if !every && !listed {
+			continue
+		}
+		rules = append(rules, at)
 		if answer == netfilter.Maybe && len(earlier) < fewRules {
 			earlier = append(earlier, r)
 		}

@@ -108,7 +108,7 @@ func (s *surveyor) sameAnswer(q question, a, b service.Frontend) bool {
 	case q.index != nil:
 		rules := q.index.chain.Rules
 		return slices.EqualFunc(keyedFor(a), keyedFor(b), func(x, y keyedRule) bool {
-			return x.wildBefore == y.wildBefore && alike(&rules[x.at], &rules[y.at], a.Addr, b.Addr)
+			return q.index.wildBefore(x) == q.index.wildBefore(y) && alike(&rules[x.at()], &rules[y.at()], a.Addr, b.Addr)
 		})
 	case q.set != nil:
 		x := q.set.Find(q.fields, keyOf(a).Append(s.key[:0], q.fields))

@@ -144,8 +144,8 @@ func (v *view) pick(f *netfilter.Frame, x *index, p *netfilter.Packet) {
 	}
 	f.Room = slices.Grow(f.Room[:0], 1)
 	for _, k := range keyed {
-		before, _ := slices.BinarySearch(wild, k.at)
-		f.Room, wild = append(append(f.Room, wild[:before]...), k.at), wild[before:]
+		before, _ := slices.BinarySearch(wild, k.at())
+		f.Room, wild = append(append(f.Room, wild[:before]...), k.at()), wild[before:]
 	}
 	f.Room = append(f.Room, wild...)
 	f.Only = f.Room
@@ -176,8 +176,8 @@ func (v *view) keyedFor(x *index, to netip.AddrPort, protocol inet.Protocol) (ke
 			// The order between keys is in no key's digest.
 			v.depend(x.order)
 			keyed = slices.Concat(keyed, found)
-			slices.SortFunc(keyed, func(a, b keyedRule) int { return cmp.Compare(a.at, b.at) })
-			keyed = slices.CompactFunc(keyed, func(a, b keyedRule) bool { return a.at == b.at })
+			slices.SortFunc(keyed, func(a, b keyedRule) int { return cmp.Compare(a.at(), b.at()) })
+			keyed = slices.CompactFunc(keyed, func(a, b keyedRule) bool { return a.at() == b.at() })
 		}
 	}
 	return keyed

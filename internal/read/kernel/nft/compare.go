@@ -16,13 +16,28 @@ import (
 
 func (d *decoder) unknownName() string { return cmp.Or(d.unknown, "a computed value") }
 
-// compare reads a comparison, which the kernel makes byte by byte.
-func (d *decoder) compare(v value, op expr.CmpOp, data []byte) {
-	switch op {
-	case expr.CmpOpEq, expr.CmpOpNeq:
+// lowerEnd is the first of the two comparisons with which nft writes a range. They become one term,
+// since a rule is indexed by the ports and addresses that one of its terms gives.
+type lowerEnd struct {
+	register uint32
+	data     []byte
+	// termsBefore counts the rule's terms ahead of it.
+	termsBefore int
+}
+
+// compare reads a comparison, which the kernel makes byte by byte. lower is zero unless that has just been read.
+func (d *decoder) compare(register uint32, op expr.CmpOp, data []byte, lower lowerEnd) {
+	switch v := d.regs.load(register); {
+	case op == expr.CmpOpEq, op == expr.CmpOpNeq:
 		d.equal(&v, data, op == expr.CmpOpNeq)
-	case expr.CmpOpGte, expr.CmpOpLt:
+	case op == expr.CmpOpGte:
+		d.lower = lowerEnd{register, data, len(d.Rule.Terms)}
+		fallthrough
+	case op == expr.CmpOpLt:
 		d.span(&v, data, bytes.Repeat([]byte{0xff}, len(data)), op == expr.CmpOpLt)
+	case op == expr.CmpOpLte && lower.register == register && len(lower.data) == len(data):
+		d.Rule.Terms = d.Rule.Terms[:lower.termsBefore]
+		d.span(&v, lower.data, data, false)
 	default:
 		d.span(&v, make([]byte, len(data)), data, op == expr.CmpOpGt)
 	}

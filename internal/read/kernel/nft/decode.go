@@ -125,6 +125,8 @@ type progress struct {
 	mapped bool
 	// unknown names the last thing that was loaded and not understood.
 	unknown string
+	// lower is set for the one expression after a test of "at least".
+	lower lowerEnd
 }
 
 // decode never fails: what it can't read becomes an [ruleset.Opaque].
@@ -162,6 +164,8 @@ func (d *decoder) afterAction(name []byte) {
 }
 
 func (d *decoder) expression(name []byte, data nfnl.Attrs) {
+	lower := d.lower
+	d.lower = lowerEnd{}
 	switch string(name) {
 	case "counter", "log", "last", "flow_offload", "dup":
 	case "limit", "quota", "connlimit":
@@ -188,9 +192,8 @@ func (d *decoder) expression(name []byte, data nfnl.Attrs) {
 		d.immediate(data)
 	case "cmp":
 		// Every endpoint has one of its own, on which the library would spend a tenth of a start's garbage.
-		v := d.regs.load(register(data, unix.NFTA_CMP_SREG))
 		op := expr.CmpOp(data.Find(unix.NFTA_CMP_OP).Uint())
-		d.compare(v, op, data.Find(unix.NFTA_CMP_DATA).Find(unix.NFTA_DATA_VALUE))
+		d.compare(register(data, unix.NFTA_CMP_SREG), op, data.Find(unix.NFTA_CMP_DATA).Find(unix.NFTA_DATA_VALUE), lower)
 	case "ct":
 		d.conntrack(data)
 	case "exthdr":
