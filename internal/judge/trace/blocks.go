@@ -28,6 +28,14 @@ type checker struct {
 	// passes holds the connections that have got through since any change.
 	classes *classes
 	passes  map[likeness]bool
+	// examples remembers each origin's last answer from [origins.exampleOn], since most frontends share an interface.
+	examples [service.FromPod + 1]exampleClient
+}
+
+type exampleClient struct {
+	by     netfilter.Interface
+	addr   netip.Addr
+	routed bool
 }
 
 // expect has a frontend checked again.
@@ -115,7 +123,12 @@ func (c *checker) question(from service.Origin, rules *service.Actual) (q origin
 		return q, false
 	}
 	q.Clients = c.clients
-	q.From, q.routed = c.exampleOn(from, q.Arrival)
+	example := &c.examples[from]
+	if example.by != q.Arrival {
+		example.by = q.Arrival
+		example.addr, example.routed = c.exampleOn(from, q.Arrival)
+	}
+	q.From, q.routed = example.addr, example.routed
 	if !c.clients.Contains(q.From) {
 		q.From, q.routed = middleOf(c.clients.Ranges()[0]), false
 	}

@@ -83,6 +83,7 @@ func (t *Tracer) useEvaluators() {
 	node.Chains, node.Source = t.hooked.all, &t.checker.view
 	t.checker.evaluator.Use(node)
 	t.checker.passes = map[likeness]bool{}
+	clear(t.checker.examples[:])
 }
 
 // Rows yields every frontend that is declared, or was asked for and not forgotten.
