@@ -22,7 +22,8 @@ type Connection struct {
 	Others *netfilter.Plain
 }
 
-// everything is the [netfilter.Source] for one client. It runs every rule, and reads on demand what that takes.
+// everything is the [netfilter.Source] for one client. It runs every rule that can match,
+// and reads on demand what that takes.
 type everything struct {
 	*netfilter.Plain
 	view *view
@@ -34,7 +35,12 @@ func (e everything) Open(f, caller *netfilter.Frame, name string, p *netfilter.P
 		from = owner(caller.Label)
 	}
 	f.Label = uint8(e.view.ownerOf(f.Table.ID, name, from))
-	return e.Plain.Open(f, caller, name, p)
+	known := e.Plain.Open(f, caller, name, p)
+	// A long firewall would otherwise be run whole for each of a Service's endpoints.
+	if known && owner(f.Label) == otherProgram && len(f.Chain.Rules) > fewRules {
+		e.view.pick(f, e.view.indexOf(f.Table.ID, f.Chain, forBlocks), p)
+	}
+	return known
 }
 
 // IPSet prefers IPVS mode's copy of its sets, which is of one moment with its servers.

@@ -57,6 +57,21 @@ func TestFollow(t *testing.T) {
 	}
 }
 
+func TestFollowGetsThroughEveryEndpointBesideALongFirewall(t *testing.T) {
+	const endpoints, pods = 5000, 1000
+	n := newNode(t, dataplane.BackendLegacy)
+	n.routePods()
+	n.text = largeService(endpoints) + "*filter\n:FORWARD ACCEPT [0:0]\n"
+	for i := range pods {
+		n.text += fmt.Sprintf("-A FORWARD -i cali%d -j DROP\n-A FORWARD -d 10.200.%d.%d/32 -j DROP\n", i, i/250, i%250)
+	}
+	n.text += "COMMIT\n"
+	path := n.tracer().Follow(Connection{To: frontend("10.96.0.1:80"), From: service.FromPod})
+	if len(path.Ends) != endpoints || len(path.Undecided) > 0 {
+		t.Errorf("%d ends, and %d undecided steps", len(path.Ends), len(path.Undecided))
+	}
+}
+
 func TestLastRulesNameAnEmptiedChain(t *testing.T) {
 	n := newNode(t, dataplane.BackendLegacy)
 	n.edit("-D KUBE-SEP-HERE")

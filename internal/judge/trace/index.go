@@ -29,7 +29,7 @@ type index struct {
 	whole, order dep
 	// wild lists the rules that every packet must be tested against, and narrowed what is left of them for some packets.
 	wild     []int32
-	narrowed map[passage][]int32
+	narrowed map[narrowing][]int32
 	// keyed is sorted by key, and then by position.
 	keyed []keyedRule
 	// shapes starts with the two that kube-proxy uses, so that a chain's first such rule voids only its own key.

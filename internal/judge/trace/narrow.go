@@ -20,7 +20,7 @@ const fewRules = 32
 
 // passage is all that is the same for every frontend about a packet in some chain.
 type passage struct {
-	// in and out name the interfaces, where they are known and no single pod's.
+	// in and out name the interfaces, where they are known and stand for no others.
 	in, out string
 	// The client is on one side of the packet. It is any of clients or, if that is nil, at addr.
 	side    ruleset.Side
@@ -30,7 +30,7 @@ type passage struct {
 
 func passageOf(p *netfilter.Packet, clients *netipx.IPSet) passage {
 	name := func(link *routing.Link) string {
-		if link == nil || link.PerPod {
+		if link == nil || link.PerPod && clients != nil {
 			return ""
 		}
 		return link.Name
@@ -47,21 +47,27 @@ func passageOf(p *netfilter.Packet, clients *netipx.IPSet) passage {
 	return by
 }
 
-// narrow returns those of some rules that can bear on a packet. all is nil for the whole chain.
-func (x *index) narrow(all []int32, by passage) []int32 {
+// narrowing is what [index.narrow] is asked.
+type narrowing struct {
+	passage
+	withKeyed bool
+}
+
+// narrow returns those of the wild rules, or of all, that can bear on a packet.
+func (x *index) narrow(by passage, withKeyed bool) []int32 {
 	const mostPassages = 512
-	if rules, ok := x.narrowed[by]; ok {
+	if rules, ok := x.narrowed[narrowing{by, withKeyed}]; ok {
 		return rules
 	}
 	rules := []int32{}
 	// A rule that is for some of the clients leads where an earlier one does that differs only in its address.
 	var earlier []*ruleset.Rule
-	every := all == nil
+	wild := x.wild
 	for at := range int32(len(x.chain.Rules)) {
 		r := &x.chain.Rules[at]
-		listed := len(all) > 0 && all[0] == at
-		if listed {
-			all = all[1:]
+		isWild := len(wild) > 0 && wild[0] == at
+		if isWild {
+			wild = wild[1:]
 		}
 		answer := by.passes(r)
 		repeats := func(e *ruleset.Rule) bool { return by.alikeButForClient(e, r) }
@@ -72,7 +78,7 @@ func (x *index) narrow(all []int32, by passage) []int32 {
 		if _, ends := r.Action.(ruleset.Verdict); !ends || slices.ContainsFunc(r.Terms, changesPacket) {
 			earlier = earlier[:0]
 		}
-		if !every && !listed {
+		if !isWild && !withKeyed {
 			continue
 		}
 		rules = append(rules, at)
@@ -81,9 +87,9 @@ func (x *index) narrow(all []int32, by passage) []int32 {
 		}
 	}
 	if x.narrowed == nil || len(x.narrowed) >= mostPassages {
-		x.narrowed = map[passage][]int32{}
+		x.narrowed = map[narrowing][]int32{}
 	}
-	x.narrowed[by] = rules
+	x.narrowed[narrowing{by, withKeyed}] = rules
 	return rules
 }
 

@@ -126,13 +126,13 @@ func (v *view) pick(f *netfilter.Frame, x *index, p *netfilter.Packet) {
 		case v.purpose == forProxy && narrows:
 			f.Only = x.toProxy
 		case narrows && len(x.chain.Rules) > fewRules && p.Role == netfilter.Reply && p.Tunnel == nil:
-			f.Only = x.narrow(nil, passageOf(p, v.clients))
+			f.Only = x.narrow(passageOf(p, v.clients), true)
 		}
 		return
 	}
 	wild := x.wild
-	if narrows && len(wild) > fewRules && (p.Role != netfilter.Reply || p.Tunnel != nil) {
-		wild = x.narrow(wild, passageOf(p, v.clients))
+	if narrows && len(wild) > fewRules {
+		wild = x.narrow(passageOf(p, v.clients), false)
 	}
 	if v.isToFrontend(p) {
 		v.ask(question{index: x})
