@@ -111,3 +111,11 @@ func (e *Evaluator) Evaluate(q Question) *Result {
 	w.connect()
 	return &w.record.Result
 }
+
+// Shrink gives back the memory that an evaluation with thousands of forks has taken. It ends the last result.
+func (e *Evaluator) Shrink() {
+	const keptSteps = 4096
+	if w := &e.walk; cap(w.record.Steps) > keptSteps {
+		w.record.Result, w.flows, w.sent, w.chains.exits = Result{}, flows{}, nil, nil
+	}
+}

@@ -43,13 +43,7 @@ type flows struct {
 	used  int
 }
 
-func (s *flows) reset() {
-	const most = 256 // what a wide Service has taken is given back
-	if len(s.all) > most {
-		s.all, s.stack = slices.Clone(s.all[:most]), nil
-	}
-	s.stack, s.used = s.stack[:0], 0
-}
+func (s *flows) reset() { s.stack, s.used = s.stack[:0], 0 }
 
 func (s *flows) copy(f *flow) *flow {
 	if s.used == len(s.all) {

@@ -5,8 +5,8 @@ import "slices"
 const (
 	// maxWork bounds one evaluation to a fraction of a second. A Service of 5,000 endpoints takes a twentieth of it.
 	maxWork = 5_000_000
-	// maxSteps bounds its memory to about 50 MiB. What is over keptSteps is given back afterwards.
-	maxSteps, keptSteps = 400_000, 100_000
+	// maxSteps bounds its memory to about 50 MiB.
+	maxSteps = 400_000
 )
 
 // record is a Result in the making.
@@ -21,9 +21,6 @@ type record struct {
 }
 
 func (r *record) begin(done <-chan struct{}) {
-	if cap(r.Steps) > keptSteps {
-		r.Steps = nil
-	}
 	*r = record{Result: Result{Steps: append(r.Steps[:0], Step{}), Fates: r.Fates[:0]}, done: done}
 }
 
@@ -58,6 +55,9 @@ type path struct {
 
 // note adds a step to a path, and returns it to be filled in. The pointer lasts until the next step.
 func (r *record) note(p *path) *Step {
+	if len(r.Steps) == cap(r.Steps) { // append would grow a long list by a quarter, and leave four times its size as garbage
+		r.Steps = slices.Grow(r.Steps, len(r.Steps))
+	}
 	r.Steps = append(r.Steps, Step{Before: p.last, Share: p.share})
 	p.last = StepIndex(len(r.Steps) - 1)
 	return &r.Steps[p.last]

@@ -76,6 +76,7 @@ func (c *checker) check(fe service.Frontend, row *Row) bool {
 			c.checkOrigin(q, &found)
 		}
 	}
+	c.evaluator.Shrink()
 	var now *findings
 	if !found.equal(&findings{}) {
 		now = new(found)

@@ -62,6 +62,7 @@ func (s *surveyor) survey(fe service.Frontend) *service.Actual {
 		}
 	}
 	a.Untraceable = s.obstacle
+	s.evaluator.Shrink()
 	return a
 }
 
