@@ -150,6 +150,9 @@ func (t *Tracer) diffIndex(id ruleset.TableID, old, chain *ruleset.Chain, whole 
 			x.chain, t.indexes[indexKey{chain, forProxy}] = chain, x
 		}
 	case x != nil && chain != nil:
+		if n := len(old.Rules); n < len(chain.Rules) && ruleset.SameRules(old.Rules, chain.Rules[:n]) {
+			t.indexes[indexKey{chain, forProxy}] = x.extended(id, chain)
+		}
 		differences(x, t.indexOf(id, chain, forProxy), changed)
 	default:
 		changed(whole)

@@ -70,11 +70,27 @@ func (t *Tracer) indexOf(id ruleset.TableID, c *ruleset.Chain, purpose purpose) 
 		shapes: []shape{{bits: int16(t.site.NodeAddr.BitLen()), port: true}, {port: true}}, counts: []int{0, 0},
 		toProxy: []int32{},
 	}
-	role := dataplane.RoleOf(id, c.Name)
-	if role == dataplane.Fixed {
+	if dataplane.RoleOf(id, c.Name) == dataplane.Fixed {
 		x.keyed = make([]keyedRule, 0, len(c.Rules))
 	}
-	for i := range c.Rules {
+	x.addFrom(0, id, purpose)
+	t.indexes[key] = x
+	return x
+}
+
+// extended returns the index, for kube-proxy's rules, of a chain that starts with all of this one's rules.
+func (x *index) extended(id ruleset.TableID, c *ruleset.Chain) *index {
+	y := *x
+	y.chain, y.narrowed = c, nil
+	y.wild, y.keyed, y.toProxy = slices.Clip(x.wild), slices.Clip(x.keyed), slices.Clip(x.toProxy)
+	y.shapes, y.counts = slices.Clip(x.shapes), slices.Clone(x.counts)
+	y.addFrom(len(x.chain.Rules), id, forProxy)
+	return &y
+}
+
+func (x *index) addFrom(first int, id ruleset.TableID, purpose purpose) {
+	c, role := x.chain, dataplane.RoleOf(id, x.chain.Name)
+	for i := first; i < len(c.Rules); i++ {
 		r := &c.Rules[i]
 		name, jumps := ruleset.Target(r.Action)
 		switch {
@@ -88,8 +104,6 @@ func (t *Tracer) indexOf(id ruleset.TableID, c *ruleset.Chain, purpose purpose) 
 		x.add(i)
 	}
 	slices.Sort(x.keyed)
-	t.indexes[key] = x
-	return x
 }
 
 func (x *index) add(at int) {

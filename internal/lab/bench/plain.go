@@ -134,7 +134,7 @@ func (r *run) reaction(t lab.TB, f inet.Family, inPlace bool) time.Duration {
 	rules, err := r.Rules(r.backend, f)
 	pattern := `(?m)^-A (KUBE-SEP-\w+) (.*--to-destination )` + regexp.QuoteMeta(right.String()) + `$`
 	if r.backend == lab.NFTables {
-		pattern = `chain (endpoint-\S+) \{\n.*\n\s*(.* dnat to )` + regexp.QuoteMeta(right.String()) + `\n`
+		pattern = `chain (endpoint-\S+) \{\n(?:.* jump .*\n)?\s*(.* dnat to )` + regexp.QuoteMeta(right.String()) + `\n`
 	}
 	m := regexp.MustCompile(pattern).FindStringSubmatch(rules)
 	if m == nil {
