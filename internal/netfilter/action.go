@@ -54,7 +54,7 @@ func (in *interpreter) verdict(l *level, b *branch, position int32, v ruleset.Ve
 	case ruleset.Accept:
 		in.exit(l, exit{branch: *b})
 	case ruleset.Drop, ruleset.Reject:
-		in.exit(l, exit{action: v, rule: &l.Chain.Rules[position-1], branch: branch{path: b.path}})
+		in.exit(l, exit{action: v, rule: &l.Chain.Rules[position-1], branch: branch{labels{split: b.split}, b.path}})
 	case ruleset.Queue:
 		what := ruleset.Opaque{What: "a queue"}
 		if in.ask(&l.Frame, position, what) != Maybe {
@@ -133,8 +133,9 @@ func (in *interpreter) balance(l *level, b *branch, position int32, a *ruleset.B
 	}
 	for i, server := range a.Servers {
 		way := branch{b.labels, in.draw(&b.path, weight(i)/max(left, 1), uint64(i))}
-		left -= weight(i)
-		in.exit(l, exit{action: ruleset.DNAT(server), branch: way})
+		if left -= weight(i); in.follows(l, &way) {
+			in.exit(l, exit{action: ruleset.DNAT(server), branch: way})
+		}
 	}
 }
 
@@ -215,8 +216,9 @@ func (in *interpreter) pick(l *level, b *branch, position int32, a *ruleset.Pick
 	set, left := in.setOf(a.Set), a.Modulus
 	take := func(e *ruleset.Element, numbers uint32) {
 		way := branch{b.labels, in.draw(&b.path, float64(numbers)/float64(left), uint64(left))}
-		left -= numbers
-		in.follow(l, way, position, e, 0)
+		if left -= numbers; in.follows(l, &way) {
+			in.follow(l, way, position, e, 0)
+		}
 	}
 	switch {
 	case set == nil:

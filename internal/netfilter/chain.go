@@ -22,6 +22,7 @@ type interpreter struct {
 	assume func(*Uncertainty) Answer
 	// translated is copied to each step.
 	translated bool
+	part       part
 
 	levels [maxDepth]level
 	exits  []exit

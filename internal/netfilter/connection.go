@@ -35,7 +35,7 @@ func (w *walk) connect() {
 // send starts a packet of the connection, which arrives by an interface or, with none, is the node's own.
 func (w *walk) send(f *flow, role Role, tuple Tuple, by Interface) {
 	f.Packet = Packet{
-		Tuple: tuple, Protocol: w.question.Protocol, Role: role, labels: labels{lists: f.lists, returning: f.returning},
+		Tuple: tuple, Protocol: w.question.Protocol, Role: role, labels: f.lasting(),
 	}
 	if w.question.Marked {
 		f.Mark = unknownBits()
@@ -115,7 +115,7 @@ func (w *walk) end(f *flow, cause Cause, link *routing.Link) {
 	w.record.Fates = append(w.record.Fates, Fate{
 		Server: served.Dst.AddrPort(), Client: served.Src, Link: link, Tunnel: f.Tunnel, Exit: inner.serverWay,
 		Share: f.share, Last: f.last, Guesses: f.guesses, Cause: cause, Role: f.Role,
-		Translated: f.translated, Masqueraded: f.masqueraded, Untracked: f.missedEntry,
+		Translated: f.translated, Masqueraded: f.masqueraded, Untracked: f.missedEntry, split: f.split || inner.split,
 	})
 	if until := w.question.Until; until != nil {
 		w.record.ended = until(&w.record.Result, &w.record.Fates[len(w.record.Fates)-1])

@@ -100,10 +100,12 @@ func (e *Evaluator) Use(node Node) {
 }
 
 // Evaluate returns every fate that a connection may have. The result lasts until the next call.
-func (e *Evaluator) Evaluate(q Question) *Result {
+func (e *Evaluator) Evaluate(q Question) *Result { return e.evaluate(q, part{}, maxWork) }
+
+func (e *Evaluator) evaluate(q Question, p part, work int) *Result {
 	w := &e.walk
-	w.question = q
-	w.record.begin(e.Done)
+	w.question, w.chains.part = q, p
+	w.record.begin(e.Done, work)
 	w.flows.reset()
 	w.sent = w.sent[:0]
 	clear(w.chains.listings)
@@ -114,7 +116,7 @@ func (e *Evaluator) Evaluate(q Question) *Result {
 
 // Shrink gives back the memory that an evaluation with thousands of forks has taken. It ends the last result.
 func (e *Evaluator) Shrink() {
-	const keptSteps = 4096
+	const keptSteps = 32 * waysPerPart
 	if w := &e.walk; cap(w.record.Steps) > keptSteps {
 		w.record.Result, w.flows, w.sent, w.chains.exits = Result{}, flows{}, nil, nil
 	}

@@ -182,7 +182,7 @@ func (w *walk) runChain(s *stage, f *flow) {
 		if i < len(exits)-1 {
 			next = w.flows.copy(f)
 		}
-		next.path = e.path
+		next.path, next.split = e.path, e.split
 		if cause := causeOf(e.action); cause != Completed {
 			w.end(next, cause, nil)
 			continue

@@ -110,8 +110,15 @@ type labels struct {
 	tracking       tracking
 	// returning is set on the fork of a client that some list remembers, to keep it from joining a new client's.
 	returning bool
+	// split is set once the fork has taken a way that only one [part] follows.
+	split bool
 	// zone is the one that a rule has chosen, until conntrack has seen the packet.
 	zone uint16
+}
+
+// lasting returns the labels that the connection's next packet starts with.
+func (l *labels) lasting() labels {
+	return labels{lists: l.lists, returning: l.returning, split: l.split}
 }
 
 // tracking is what conntrack makes of a packet.

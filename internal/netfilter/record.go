@@ -17,11 +17,12 @@ type record struct {
 	forks, draws int32
 	// ended is set once the question has all that it wants, and spent once no more work may be done.
 	ended, spent bool
-	nextCheck    int
+	// Work is compared with mostWork when it reaches nextCheck.
+	nextCheck, mostWork int
 }
 
-func (r *record) begin(done <-chan struct{}) {
-	*r = record{Result: Result{Steps: append(r.Steps[:0], Step{}), Fates: r.Fates[:0]}, done: done}
+func (r *record) begin(done <-chan struct{}, mostWork int) {
+	*r = record{Result: Result{Steps: append(r.Steps[:0], Step{}), Fates: r.Fates[:0]}, done: done, mostWork: mostWork}
 }
 
 // spend counts some work, and reports whether it may be done.
@@ -39,7 +40,7 @@ func (r *record) checkLimits() {
 	case <-r.done:
 		r.spent = true
 	default:
-		r.spent = r.Work > maxWork || len(r.Steps) > maxSteps
+		r.spent = r.Work > r.mostWork || len(r.Steps) > maxSteps
 	}
 }
 
@@ -55,9 +56,6 @@ type path struct {
 
 // note adds a step to a path, and returns it to be filled in. The pointer lasts until the next step.
 func (r *record) note(p *path) *Step {
-	if len(r.Steps) == cap(r.Steps) { // append would grow a long list by a quarter, and leave four times its size as garbage
-		r.Steps = slices.Grow(r.Steps, len(r.Steps))
-	}
 	r.Steps = append(r.Steps, Step{Before: p.last, Share: p.share})
 	p.last = StepIndex(len(r.Steps) - 1)
 	return &r.Steps[p.last]

@@ -116,6 +116,8 @@ type Fate struct {
 	Translated, Masqueraded bool
 	// Untracked is set if some packet did not get the connection's conntrack entry, because of NOTRACK or a zone.
 	Untracked bool
+
+	split bool
 }
 
 // Cause is what ends a fork.

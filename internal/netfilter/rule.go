@@ -122,7 +122,9 @@ func (in *interpreter) settle(l *level, b *branch, position int32, open *conditi
 	if open.share < 1 {
 		taken := in.draw(&b.path, open.share, l.Chain.Rules[position-1].Sum)
 		l.next = in.add(l.next, b)
-		b.path, *step = taken, 0
+		if b.path, *step = taken, 0; !in.follows(l, b) {
+			return false
+		}
 	}
 	var fork int32
 	if guess != nil {

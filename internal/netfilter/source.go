@@ -34,6 +34,8 @@ type Frame struct {
 	Only, Room []int32
 	// IgnorePolicy lets a packet pass that reaches the end of a base chain.
 	IgnorePolicy bool
+	// Splits lets [Evaluator.EvaluateInParts] split the chain's random choices. Their ways then never join the rest.
+	Splits bool
 	// Label is the Source's own, and is copied to each step in the chain.
 	Label uint8
 }

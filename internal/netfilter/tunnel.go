@@ -57,9 +57,9 @@ func (w *walk) outer(f *flow, link *routing.Link, hop netip.Addr) *flow {
 	outer.inner = f
 	outer.Packet = Packet{
 		Tuple:    Tuple{Dst: End{Addr: remote}, Src: End{Addr: tunnel.Local}},
-		Protocol: tunnel.Protocol, Role: f.Role, Tunnel: link,
-		labels: labels{Mark: f.Mark, lists: f.lists, returning: f.returning},
+		Protocol: tunnel.Protocol, Role: f.Role, Tunnel: link, labels: f.lasting(),
 	}
+	outer.Mark = f.Mark
 	if tunnel.Protocol == inet.UDP {
 		outer.Dst.Ports, outer.Src.Ports = Ports{tunnel.Port, tunnel.Port}, ephemeral()
 	}
@@ -97,7 +97,7 @@ func (w *walk) arriveWrapped(f *flow, link *routing.Link) {
 // unwrap goes on with the inner packet, once the outer one has left the node or been delivered to it.
 func (w *walk) unwrap(outer *flow, local bool) {
 	f := w.flows.copy(outer.inner)
-	f.path, f.entries, f.lists = outer.path, outer.entries, outer.lists
+	f.path, f.entries, f.lists, f.split = outer.path, outer.entries, outer.lists, outer.split
 	switch arriving := f.In.Link == outer.Tunnel; {
 	case local != arriving || outer.Entry.Original.Dst != outer.Entry.Reply.Src && !outer.Returns:
 		w.giveUp(outer, "where the tunnel's own packet is sent")

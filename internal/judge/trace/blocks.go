@@ -228,8 +228,9 @@ func (c *checker) checkOrigin(q originQuestion, found *findings) {
 		}
 		return vouches
 	}
-	r := c.evaluator.Evaluate(q.Question)
-	c.work += r.Work
+	for r := range c.evaluator.EvaluateInParts(q.Question) {
+		c.work += r.Work
+	}
 	for _, cause := range service.Causes() {
 		if b, ok := blocks[cause]; ok && blocked {
 			found.blocks = append(found.blocks, b.Block)

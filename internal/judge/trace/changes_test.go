@@ -2,6 +2,7 @@ package trace
 
 import (
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -134,6 +135,43 @@ func TestWorkGrowsWithEndpointsAndNotTheirSquare(t *testing.T) {
 	a := tracer.surveyor.survey(frontend("10.96.0.1:80"))
 	if steps := tracer.surveyor.work; len(a.Node.Endpoints) != endpoints || a.Node.Uneven || steps > 400*endpoints {
 		t.Errorf("found %d endpoints (uneven: %v) in %d steps", len(a.Node.Endpoints), a.Node.Uneven, steps)
+	}
+}
+
+// A wide Service is evaluated in parts. Damage must show in whichever it falls, and nothing may count twice.
+func TestAWideServiceIsTracedInLittleMemory(t *testing.T) {
+	const endpoints = 3000
+	for _, c := range []struct {
+		name, edit string
+		found      int
+		verdicts   service.Verdicts
+		uneven     bool
+	}{
+		{"whole", "", endpoints, service.Forward, false},
+		{"an emptied chain", "-D KUBE-SEP-1500 ", endpoints - 1, service.Forward, false},
+		{"a drop", "-R KUBE-SEP-700 -j DNAT.* => KUBE-SEP-700 -j DROP", endpoints - 1, service.Forward | service.Drop, false},
+		{"a tripled share", `-R probability \S+ -j KUBE-SEP-2000\b => probability 0.003 -j KUBE-SEP-2000`, endpoints, service.Forward, true},
+		{"no probability for the last", `-R -m statistic \S+ random \S+ 1\.0+ -j => -j`, endpoints, service.Forward, false},
+	} {
+		n := &node{t: t, text: largeService(endpoints)}
+		n.edit(c.edit)
+		tracer := tracerOf(tablesOf(t, n.text))
+		o := tracer.surveyor.survey(frontend("10.96.0.1:80")).Node
+		if len(o.Endpoints) != c.found || o.Verdicts != c.verdicts || o.Uneven != c.uneven {
+			t.Errorf("%s: %d endpoints, verdicts %b, uneven: %v", c.name, len(o.Endpoints), o.Verdicts, o.Uneven)
+		}
+		s, share := &tracer.surveyor, 0.0
+		for r := range s.evaluator.EvaluateInParts(s.questionFor(service.FromNode, s.site.NodeAddr)) {
+			if len(r.Fates) > endpoints/2 && c.found == endpoints {
+				t.Errorf("%s: one part has %d fates", c.name, len(r.Fates))
+			}
+			for _, f := range r.Fates {
+				share += f.Share
+			}
+		}
+		if math.Abs(share-1) > 1e-6 {
+			t.Errorf("%s: the shares add up to %v", c.name, share)
+		}
 	}
 }
 

@@ -119,10 +119,23 @@ type arrival struct {
 }
 
 // outcome sums up an evaluation of kube-proxy's rules. It shares what it can with those in known.
-func (s *surveyor) outcome(r *netfilter.Result, known []*service.Outcome) *service.Outcome {
+func (s *surveyor) outcome(q netfilter.Question, known []*service.Outcome) *service.Outcome {
 	o := &service.Outcome{Late: true}
-	s.readSteps(r, o)
 	s.arrivals, s.sticky = s.arrivals[:0], s.sticky[:0]
+	for r := range s.evaluator.EvaluateInParts(q) {
+		s.work += r.Work
+		s.readSteps(r, o)
+		s.readFates(r, o)
+	}
+	s.listEndpoints(o, known)
+	if o.Verdicts&service.Forward != 0 && slices.ContainsFunc(s.sticky, stickyBranch.isRecalled) {
+		o.Affinity = affinityOf(s.sticky)
+	}
+	o.ByRanges = o.StoppedBy != nil && dataplane.EnforcesSourceRanges(o.StoppedBy.Chain)
+	return o
+}
+
+func (s *surveyor) readFates(r *netfilter.Result, o *service.Outcome) {
 	for i := range r.Fates {
 		b := s.branchOf(r, &r.Fates[i])
 		switch {
@@ -142,12 +155,6 @@ func (s *surveyor) outcome(r *netfilter.Result, known []*service.Outcome) *servi
 			}
 		}
 	}
-	s.listEndpoints(o, known)
-	if o.Verdicts&service.Forward != 0 && slices.ContainsFunc(s.sticky, stickyBranch.isRecalled) {
-		o.Affinity = affinityOf(s.sticky)
-	}
-	o.ByRanges = o.StoppedBy != nil && dataplane.EnforcesSourceRanges(o.StoppedBy.Chain)
-	return o
 }
 
 // readSteps fills in what an outcome says of the rules that were met, whatever came of them.

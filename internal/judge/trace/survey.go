@@ -66,9 +66,9 @@ func (s *surveyor) survey(fe service.Frontend) *service.Actual {
 	return a
 }
 
-// evaluate follows one client's connections. Unless it is the node, its address stands for all those that pass the
-// same tests of kube-proxy's, and s.sourceRanges gains the ranges that it was tested against.
-func (s *surveyor) evaluate(from service.Origin, source netip.Addr) *netfilter.Result {
+// questionFor starts the question about one client's connections. Unless it is the node, its address stands for all those
+// that pass the same tests of kube-proxy's, and s.sourceRanges gains the ranges that it is tested against.
+func (s *surveyor) questionFor(from service.Origin, source netip.Addr) netfilter.Question {
 	q := netfilter.Question{
 		Protocol: s.to.Protocol, To: netip.AddrPortFrom(s.to.Addr, s.to.Port), From: source,
 		Returning: true, Marked: true, RulesOnly: true, RequestOnly: !s.hooked.stopsReplies, Assume: s.assumption,
@@ -78,20 +78,23 @@ func (s *surveyor) evaluate(from service.Origin, source netip.Addr) *netfilter.R
 		q.Arrival, q.Clients = netfilter.InterfaceOf(nil), s.everyone
 		s.clients = s.origins.clients[from]
 	}
-	r := s.evaluator.Evaluate(q)
-	s.work += r.Work
-	return r
+	return q
 }
 
 // client returns what one client gets.
 func (s *surveyor) client(from service.Origin, source netip.Addr) *service.Outcome {
 	s.sourceRanges = s.sourceRanges[:0]
-	o := s.outcome(s.evaluate(from, source), s.outcomes)
+	o := s.outcome(s.questionFor(from, source), s.outcomes)
 	if o.TakenBy != nil {
 		s.alone = true
-		o.Displaced = slices.ContainsFunc(s.evaluate(from, source).Fates, func(f netfilter.Fate) bool {
-			return verdictOf(&f) == service.Forward
-		})
+		q := s.questionFor(from, source)
+		q.Until = func(_ *netfilter.Result, f *netfilter.Fate) bool {
+			o.Displaced = verdictOf(f) == service.Forward
+			return o.Displaced
+		}
+		for r := range s.evaluator.EvaluateInParts(q) {
+			s.work += r.Work
+		}
 		s.alone = false
 	}
 	if i := slices.IndexFunc(s.outcomes, o.Identical); i >= 0 {
@@ -162,7 +165,7 @@ func (t *Tracer) LastRules(fe service.Frontend, from service.Origin) (rules []ru
 	if from != service.FromNode {
 		source = t.example(from)
 	}
-	r := s.evaluate(from, source)
+	r := s.evaluator.Evaluate(s.questionFor(from, source))
 	add := func(step *netfilter.Step) {
 		if ref := step.Ref(); !slices.Contains(rules, ref) {
 			rules = append(rules, ref)

@@ -51,11 +51,11 @@ func (v *view) Open(f, caller *netfilter.Frame, name string, p *netfilter.Packet
 		from = owner(caller.Label)
 	}
 	if chain := v.reopen(f.Table, name); chain != nil && from.isProxy() {
-		f.Chain, f.Label = chain, uint8(oneService)
+		f.Chain, f.Label, f.Splits = chain, uint8(oneService), true
 		return true
 	}
 	c := v.callee(f.Table, name, from)
-	f.Chain, f.Label = c.chain, uint8(c.owner)
+	f.Chain, f.Label, f.Splits = c.chain, uint8(c.owner), c.owner.isProxy()
 	onlyProxy := v.purpose == forProxy && (!f.Base.NAT || v.alone)
 	switch {
 	case c.owner == otherBackend && v.purpose == forProxy, c.owner == otherProgram && onlyProxy && caller != nil:

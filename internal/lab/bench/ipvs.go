@@ -15,7 +15,8 @@ const ipvsServices = 1000
 func (s settings) ipvs(t lab.TB) {
 	w := newWorkload(t, s.streaming)
 	w.grow(t, ipvsServices)
-	for line := range strings.Lines(vm.RunBeside(t, w.cluster, nil, "-churn="+s.churn.String())) {
+	const processors = 2 // with one, a sync of kube-proxy's takes longer than stale-after
+	for line := range strings.Lines(vm.RunBeside(t, w.cluster, processors, nil, "-churn="+s.churn.String())) {
 		if strings.HasPrefix(line, "|") {
 			fmt.Print(line)
 		}

@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -59,15 +60,15 @@ func Modprobe(t lab.TB, n *lab.Namespace, modules ...string) {
 // output, and fails unless it exits with zero.
 func Run(t lab.TB, kernelArgs []string, args ...string) {
 	t.Helper()
-	RunBeside(t, lab.New(t), kernelArgs, args...)
+	// A guest with two emulated processors can lock up when the host is busy.
+	RunBeside(t, lab.New(t), 1, kernelArgs, args...)
 }
 
 // RunBeside is [Run] with a control plane that is already there. It returns the output.
-func RunBeside(t lab.TB, c *lab.Cluster, kernelArgs []string, args ...string) string {
+func RunBeside(t lab.TB, c *lab.Cluster, processors int, kernelArgs []string, args ...string) string {
 	t.Helper()
 	qemu := c.Start(t, lab.Tool(t, "qemu-system-x86_64"),
-		// A guest with two emulated processors can lock up when the host is busy.
-		"-accel", "tcg", "-smp", "1", "-m", "2G",
+		"-accel", "tcg", "-smp", strconv.Itoa(processors), "-m", "2G",
 		"-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-kernel", filepath.Join(kernelDir(t), "vmlinuz"), "-initrd", initramfs(t, c, args),
 		"-append", commandLine+" "+strings.Join(kernelArgs, " "),
