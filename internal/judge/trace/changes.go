@@ -2,6 +2,7 @@ package trace
 
 import (
 	"maps"
+	"reflect"
 	"slices"
 
 	"github.com/cespare/xxhash/v2"
@@ -42,7 +43,8 @@ type changes struct {
 	// everything is set when every trace is void, and declarations when frontends may have come or gone.
 	everything, declarations bool
 	// others is set when another program's rules or sets have changed, which may make or end any block.
-	others bool
+	// rewritten is also set when they are the same again, which only changes the handles that a block names.
+	others, rewritten bool
 }
 
 func (c *changes) add(d dep) {
@@ -114,7 +116,9 @@ func (t *Tracer) diffTable(before, after *ruleset.Table, c *changes) {
 		if !same {
 			add(orderDep(id, name))
 		}
-		c.others = c.others || !own || dataplane.RoleOf(id, name) == dataplane.Foreign
+		if !own || dataplane.RoleOf(id, name) == dataplane.Foreign {
+			c.rewritten, c.others = true, c.others || !same || !reflect.DeepEqual(old.Base, chain.Base)
+		}
 		delete(t.indexes, indexKey{old, forBlocks})
 		t.diffIndex(id, old, chain, nameDep(id, name), func(d dep) {
 			add(d)

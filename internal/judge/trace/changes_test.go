@@ -50,6 +50,24 @@ func TestPolicyAndBansRetraceNothing(t *testing.T) {
 	}
 }
 
+// IPVS mode rewrites its iptables chains at every sync, and some firewalls reload theirs as often.
+func TestRewritingTheSameRulesSearchesForNoBlocks(t *testing.T) {
+	for _, backend := range []dataplane.Backend{dataplane.BackendIPVS, dataplane.BackendLegacy} {
+		n := newNode(t, backend)
+		tracer := n.tracer()
+		tables := tablesOf(t, n.text)
+		if tracer.ipvs != nil {
+			tables = append(tables, tracer.ipvs)
+		}
+		tracer.Update(tables, func(service.Frontend) {})
+		// In IPVS mode a drop enforces this one's source ranges, and its row names that rule by a handle.
+		namesRule := func(fe service.Frontend) bool { return tracer.ipvs != nil && fe == frontend("203.0.113.2:80") }
+		if waiting := slices.DeleteFunc(tracer.checker.waiting, namesRule); len(waiting) > 0 {
+			t.Errorf("%s: %v are to be checked again", backend, waiting)
+		}
+	}
+}
+
 // randomEdit adds a rule to the filters or to postrouting, deletes one, or changes a setting.
 func (n *node) randomEdit(r *rand.Rand) {
 	pick := func(from ...string) string { return from[r.IntN(len(from))] }

@@ -190,7 +190,7 @@ func (t *Tracer) Update(all []*ruleset.Table, changed func(service.Frontend)) (i
 	for fe, row := range t.rows {
 		old, redeclared := before[fe]
 		void := c.voids(row)
-		if c.others && !void {
+		if !void && (c.others || c.rewritten && row.findings != nil) {
 			t.checker.expect(fe, row)
 		}
 		if !redeclared && !void {
