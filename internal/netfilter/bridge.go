@@ -110,6 +110,9 @@ func (w *walk) crossPromiscuous(f *flow) {
 	}
 	before, sent, until := w.record.mark(), len(w.sent), w.question.Until
 	w.question.Until = nil
+	if original.Entry.Status&ruleset.StatusConfirmed != 0 { // conntrack has noted the packet, whatever became of it
+		original.keepEntry()
+	}
 	for _, tracking := range []tracking{original.tracking, invalid} {
 		routed := w.flows.copy(original)
 		routed.tracking = tracking
