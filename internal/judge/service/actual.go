@@ -160,16 +160,18 @@ func (a *Actual) For(from Origin, source netip.Addr) *Outcome {
 	return spans[max(after, 1)-1].Outcome
 }
 
-// SentTo returns the endpoints to which kube-proxy's rules let some client of an origin through. It may repeat some.
-func (a *Actual) SentTo(from Origin, site Site) (endpoints []netip.AddrPort) {
+// SentTo returns the endpoints to which kube-proxy's rules let the clients of an origin through, as one list for each
+// kind of client. No list is empty, and some may be alike.
+func (a *Actual) SentTo(from Origin, site Site) (lists [][]netip.AddrPort) {
 	for _, p := range points(Question{Actual: a}, site) {
-		for _, e := range p.got.Endpoints {
-			if p.origin == from && !p.got.Refuses(e) {
-				endpoints = append(endpoints, e)
-			}
+		if p.origin != from {
+			continue
+		}
+		if endpoints := slices.DeleteFunc(slices.Clone(p.got.Endpoints), p.got.Refuses); len(endpoints) > 0 {
+			lists = append(lists, endpoints)
 		}
 	}
-	return endpoints
+	return lists
 }
 
 // Handled reports whether kube-proxy's rules forward, reject or drop any of the frontend's traffic.
