@@ -28,7 +28,7 @@ func (t *tester) routeType(side ruleset.Side, on Interface) number {
 	}
 	ends := Tuple{Dst: End{Addr: a}, Src: End{Addr: p.side(ruleset.Src - side).Addr}}
 	var types uint32
-	for _, way := range t.ways(&lookup{Tuple: ends, protocol: p.Protocol, in: t.loopback(), mayEndAtThrow: true}, nil) {
+	for _, way := range t.ways(&lookup{Tuple: ends, protocol: p.Protocol, in: t.loopback(), mayEndEarly: true}, nil) {
 		types |= 1 << typeOf(way.Kind)
 	}
 	return number{low: uint32(bits.TrailingZeros32(types)), high: uint32(bits.Len32(types) - 1), only: types}
@@ -102,7 +102,7 @@ func (t *tester) leadsBack(p *Packet, term ruleset.ReversePath) Answer {
 		return Yes
 	}
 	l := lookup{Tuple: Tuple{Dst: End{Addr: p.Src.Addr}}, in: t.loopback(), protocol: p.Protocol}
-	l.mayEndAtThrow = t.family == inet.IPv6 && term.FIB
+	l.mayEndEarly = t.family == inet.IPv6 && term.FIB
 	if t.family == inet.IPv4 && !term.FIB {
 		l.protocol = noProtocol
 	}

@@ -99,9 +99,10 @@ type lookup struct {
 	mark Bits
 	// fromSocket is set when some user's process sends the packet. Otherwise root is taken to.
 	fromSocket bool
-	// mayEndAtThrow is set for IPv6's fib expression. Older kernels go on to the next rule, and those that have
-	// nft_fib6_lookup don't: https://github.com/torvalds/linux/blob/master/net/ipv6/netfilter/nft_fib_ipv6.c.
-	mayEndAtThrow bool
+	// mayEndEarly is set for IPv6's fib expression. Older kernels go on to the next rule from a throw or a suppressed
+	// route. Those that have nft_fib6_lookup don't:
+	// https://github.com/torvalds/linux/blob/master/net/ipv6/netfilter/nft_fib_ipv6.c.
+	mayEndEarly bool
 }
 
 func (p *Packet) lookup(in Interface) lookup {
@@ -151,7 +152,7 @@ type recentWay struct {
 
 // waysByRules remembers some answers, since each of a frontend's clients is sent to the same endpoints.
 func (t *tester) waysByRules(l *lookup, ways []Way) []Way {
-	if t.recent == nil || l.by != 0 || l.mayEndAtThrow {
+	if t.recent == nil || l.by != 0 || l.mayEndEarly {
 		return t.waysFrom(0, l, ways)
 	}
 	recent := &t.recent[l.Dst.Addr.As16()[15]%uint8(len(t.recent))]
@@ -196,10 +197,13 @@ func (t *tester) waysFrom(first int, l *lookup, ways []Way) []Way {
 			ways = t.waysFrom(i+1+target, l, ways)
 		case "":
 			route := t.state.Find(rule.Table, l.Src.Addr, l.Dst.Addr, l.by)
-			if route != nil && route.Kind == routing.Throw && l.mayEndAtThrow {
-				ways = addRoute(ways, rule, route)
+			if route == nil {
+				continue
 			}
-			if route == nil || route.Kind == routing.Throw || isSuppressed(route, rule) {
+			if route.Kind == routing.Throw || isSuppressed(route, rule) {
+				if l.mayEndEarly {
+					ways = addRoute(ways, rule, route)
+				}
 				continue
 			}
 			// flannel's IPv6 address is also its bridge's anycast address. It is delivered, but its type isn't local.

@@ -282,20 +282,22 @@ func (g *generator) priority(nat bool) int {
 
 // routing writes two tables, and rules. Every route leads to where its addresses are, or refuses them.
 func (g *generator) routing() {
-	usesFIB := strings.Contains(g.Setup.String(), " fib ")
+	// Kernels differ on whether IPv6's fib expression goes on from a throw, or from a suppressed route.
+	usesFIB := g.Family == inet.IPv6 && strings.Contains(g.Setup.String(), " fib ")
 	for _, table := range []string{"101", "102"} {
 		g.words["table"] = table
 		for _, route := range g.some(routes, 'P', 1+g.rng.IntN(3)) {
 			route = g.fill(route)
-			// Kernels differ on whether IPv6's fib expression goes on from a throw.
-			g.guessed = strings.Contains(route, "nexthop") || g.Family == inet.IPv6 && usesFIB && strings.Contains(route, "throw")
+			g.guessed = strings.Contains(route, "nexthop") || usesFIB && strings.Contains(route, "throw")
 			g.add(route)
 		}
 	}
 	count := 1 + g.rng.IntN(4)
 	for i := range count {
 		g.words["later"] = fmt.Sprint([]int{32766, 101 + i}[min(g.rng.IntN(2), count-1-i)])
-		g.add(fmt.Sprintf("ip rule add priority %d <||||not> %s %s",
+		rule := g.fill(fmt.Sprintf("ip rule add priority %d <||||not> %s %s",
 			100+i, strings.Join(g.some(ruleTests, 'P', 1+g.rng.IntN(2)), " "), ruleActions))
+		g.guessed = g.guessed || usesFIB && strings.Contains(rule, "suppress")
+		g.add(rule)
 	}
 }
