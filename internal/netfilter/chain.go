@@ -62,7 +62,7 @@ type level struct {
 
 // run takes a packet through a base chain. The exits last until the next call.
 func (in *interpreter) run(base BaseChain, p *Packet, from path) []exit {
-	in.packet, in.table, in.exits = p, base.Table, in.exits[:0]
+	in.packet, in.table, in.hook, in.exits = p, base.Table, base.Chain.Base.Hook, in.exits[:0]
 	clear(in.kept)
 	before, l := p.labels, &in.levels[0]
 	l.Frame = Frame{Table: base.Table, Chain: base.Chain, Base: base.Chain.Base, Room: l.Room}

@@ -17,9 +17,9 @@ func (r *router) isLocal(a netip.Addr) Answer {
 	return is(r.addressType(a, Interface{}) == exactly(unix.RTN_LOCAL))
 }
 
-// routeType is addressType as rules see it. IPv6 looks the address up in earnest, so its route may refuse.
+// routeType is addressType as rules see it. IPv6's fib looks the address up in earnest, so its route may refuse.
 // See https://github.com/torvalds/linux/blob/v6.1/net/ipv6/netfilter/nft_fib_ipv6.c.
-func (t *tester) routeType(side ruleset.Side, on Interface) number {
+func (t *tester) routeType(f ruleset.Field, side ruleset.Side, on Interface) number {
 	p := t.packet
 	a := p.side(side).Addr
 	kind := t.addressType(a, on)
@@ -27,11 +27,24 @@ func (t *tester) routeType(side ruleset.Side, on Interface) number {
 		return kind
 	}
 	ends := Tuple{Dst: End{Addr: a}, Src: End{Addr: p.side(ruleset.Src - side).Addr}}
+	l := lookup{Tuple: ends, protocol: p.Protocol, in: t.loopback(), mayEndEarly: true}
+	ways := t.ways(&l, make([]Way, 0, 2))
+	if f == ruleset.FieldSrcTypeOnIn && t.hook == ruleset.Forward { // from Linux 5.19 on, as in leadsBack
+		l.in = p.Out
+		ways = t.ways(&l, ways)
+	}
 	var types uint32
-	for _, way := range t.ways(&lookup{Tuple: ends, protocol: p.Protocol, in: t.loopback(), mayEndEarly: true}, nil) {
+	for _, way := range ways {
 		types |= 1 << typeOf(way.Kind)
 	}
 	return number{low: uint32(bits.TrailingZeros32(types)), high: uint32(bits.Len32(types) - 1), only: types}
+}
+
+// isUnroutable looks up nothing but the address. See match_lookup_rt6 in
+// https://github.com/torvalds/linux/blob/v6.1/net/netfilter/xt_addrtype.c.
+func (t *tester) isUnroutable(a netip.Addr) Answer {
+	l := lookup{Tuple: Tuple{Dst: End{Addr: a}}, in: t.loopback(), protocol: noProtocol}
+	return ofEveryWay(t.ways(&l, nil), func(w Way) Answer { return is(w.Refuses()) })
 }
 
 // typeOf returns the kernel's number for the way to an address that isn't the node's.
@@ -98,11 +111,17 @@ func (r *router) localRoute(a netip.Addr, by routing.LinkIndex) (routing.Kind, r
 // leadsBack tests whether the route to a packet's source is by the interface that it came by.
 // See https://github.com/torvalds/linux/blob/v6.1/net/ipv4/netfilter/ipt_rpfilter.c and its IPv6 sibling.
 func (t *tester) leadsBack(p *Packet, term ruleset.ReversePath) Answer {
-	if p.In.isLoopback() || p.Src.Addr.IsLinkLocalUnicast() && t.family == inet.IPv6 {
+	switch {
+	case p.In.isLoopback() && t.hook == ruleset.Input: // only kernels that have nft_fib_can_skip let it pass there
+		return Maybe
+	case p.In.isLoopback(), p.Src.Addr.IsLinkLocalUnicast() && t.family == inet.IPv6:
 		return Yes
 	}
 	l := lookup{Tuple: Tuple{Dst: End{Addr: p.Src.Addr}}, in: t.loopback(), protocol: p.Protocol}
 	l.mayEndEarly = t.family == inet.IPv6 && term.FIB
+	if t.hook == ruleset.Forward && !term.Loose { // it asks how a reply would be routed
+		l.in = p.Out
+	}
 	if t.family == inet.IPv4 && !term.FIB {
 		l.protocol = noProtocol
 	}

@@ -138,17 +138,17 @@ func (t *tester) number(f ruleset.Field) (_ number, has bool) {
 	case ruleset.FieldUser, ruleset.FieldGroup:
 		return anyNumber(), p.FromSocket
 	case ruleset.FieldDstType:
-		return t.routeType(ruleset.Dst, Interface{}), true
+		return t.routeType(f, ruleset.Dst, Interface{}), true
 	case ruleset.FieldSrcType:
-		return t.routeType(ruleset.Src, Interface{}), true
+		return t.routeType(f, ruleset.Src, Interface{}), true
 	case ruleset.FieldDstTypeOnIn:
-		return t.routeType(ruleset.Dst, p.In), true
+		return t.routeType(f, ruleset.Dst, p.In), true
 	case ruleset.FieldSrcTypeOnIn:
-		return t.routeType(ruleset.Src, p.In), true
+		return t.routeType(f, ruleset.Src, p.In), true
 	case ruleset.FieldDstTypeOnOut:
-		return t.routeType(ruleset.Dst, p.Out), true
+		return t.routeType(f, ruleset.Dst, p.Out), true
 	case ruleset.FieldSrcTypeOnOut:
-		return t.routeType(ruleset.Src, p.Out), true
+		return t.routeType(f, ruleset.Src, p.Out), true
 	case ruleset.FieldUnknown, ruleset.FieldNumber:
 		return anyNumber(), true
 	default:

@@ -152,7 +152,7 @@ type recentWay struct {
 
 // waysByRules remembers some answers, since each of a frontend's clients is sent to the same endpoints.
 func (t *tester) waysByRules(l *lookup, ways []Way) []Way {
-	if t.recent == nil || l.by != 0 || l.mayEndEarly {
+	if t.recent == nil || l.by != 0 {
 		return t.waysFrom(0, l, ways)
 	}
 	recent := &t.recent[l.Dst.Addr.As16()[15]%uint8(len(t.recent))]
@@ -171,8 +171,8 @@ func (r *router) rememberWays() {
 	tests := func(rule routing.Rule) bool {
 		return rule != routing.Rule{Priority: rule.Priority, Table: rule.Table}
 	}
-	bySource := func(route routing.Route) bool { return route.From.IsValid() }
-	if !slices.ContainsFunc(r.rules, tests) && !slices.ContainsFunc(r.state.Routes, bySource) {
+	varies := func(route routing.Route) bool { return route.From.IsValid() || route.Kind == routing.Throw }
+	if !slices.ContainsFunc(r.rules, tests) && !slices.ContainsFunc(r.state.Routes, varies) {
 		r.recent = new([32]recentWay)
 	}
 }

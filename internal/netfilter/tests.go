@@ -40,8 +40,9 @@ type tester struct {
 	*router
 	source Source
 	packet *Packet
-	// table is the rule's.
+	// table and hook are the rule's.
 	table *ruleset.Table
+	hook  ruleset.Hook
 	// clients and returning are the question's. With example, the packet is taken to be just what it holds.
 	clients            *netipx.IPSet
 	returning, example bool
@@ -83,6 +84,8 @@ func (t *tester) test(term ruleset.Term) Answer {
 	case ruleset.AddrLocal:
 		e := p.side(term.Side)
 		return is(!e.Any && t.isLocal(e.Addr) == Yes).unless(term.Not)
+	case ruleset.Unroutable:
+		return t.isUnroutable(p.side(term.Side).Addr).unless(term.Not)
 	case ruleset.OnInterface:
 		return t.onInterface(term)
 	case ruleset.FromBridge:

@@ -217,6 +217,8 @@ func nameOf(term ruleset.Term) string {
 		return "a list of recent clients"
 	case ruleset.ReversePath:
 		return "the route back to the sender"
+	case ruleset.Unroutable:
+		return "the route to an address"
 	case *ruleset.AnyOf:
 		if len(t.Tests) > 0 {
 			return nameOf(t.Tests[len(t.Tests)-1])

@@ -282,8 +282,10 @@ func (g *generator) priority(nat bool) int {
 
 // routing writes two tables, and rules. Every route leads to where its addresses are, or refuses them.
 func (g *generator) routing() {
-	// Kernels differ on whether IPv6's fib expression goes on from a throw, or from a suppressed route.
-	usesFIB := g.Family == inet.IPv6 && strings.Contains(g.Setup.String(), " fib ")
+	// Kernels differ on whether IPv6's fib expression goes on from a throw, or from a suppressed route,
+	// and on the interface that it gives when it asks for a source's type.
+	uses := func(text string) bool { return g.Family == inet.IPv6 && strings.Contains(g.Setup.String(), text) }
+	usesFIB, asksType := uses(" fib "), uses(" fib saddr . iif type ")
 	for _, table := range []string{"101", "102"} {
 		g.words["table"] = table
 		for _, route := range g.some(routes, 'P', 1+g.rng.IntN(3)) {
@@ -297,7 +299,7 @@ func (g *generator) routing() {
 		g.words["later"] = fmt.Sprint([]int{32766, 101 + i}[min(g.rng.IntN(2), count-1-i)])
 		rule := g.fill(fmt.Sprintf("ip rule add priority %d <||||not> %s %s",
 			100+i, strings.Join(g.some(ruleTests, 'P', 1+g.rng.IntN(2)), " "), ruleActions))
-		g.guessed = g.guessed || usesFIB && strings.Contains(rule, "suppress")
+		g.guessed = g.guessed || usesFIB && strings.Contains(rule, "suppress") || asksType && strings.Contains(rule, "iif")
 		g.add(rule)
 	}
 }

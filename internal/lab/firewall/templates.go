@@ -47,6 +47,7 @@ FOS  $not -o <$link|$link|eth+|veth+>
 *p   -m multiport $not <--dports|--sports|--ports> <22,80|53,400:500|443,1024:65535>
 *    -m iprange $not --$side-range $range
 *    -m addrtype $not --$side-type $type
+*6   -m addrtype $not --$side-type <UNREACHABLE|UNREACHABLE,LOCAL>
 PIF  -m addrtype $not --$side-type $type --limit-iface-in
 FOS  -m addrtype $not --$side-type $type --limit-iface-out
 PIF  -m physdev $not <--physdev-is-in|--physdev-in veth+|--physdev-in eth0>
@@ -138,6 +139,8 @@ const nftablesMatches = `
 *     fib $end type $ne <local|unicast|{ local, broadcast }>
 PIF   fib $end . iif type $ne <local|unicast>
 P     fib saddr <|. mark> <|. iif> oif <missing|exists|0>
+F     fib saddr <|. mark> . iif oif <missing|exists|0>
+I?    fib saddr <|. mark> . iif oif <missing|exists|0>
 *N    meta pkttype $ne <host|broadcast|multicast>
 *NEB  meta protocol $ne $ip
 OS?   meta <skuid|skgid> $ne <0|7>

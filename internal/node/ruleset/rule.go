@@ -59,6 +59,11 @@ type (
 		Side Side
 		Not  bool
 	}
+	// Unroutable passes an address to which the node has no route.
+	Unroutable struct {
+		Side Side
+		Not  bool
+	}
 	// FamilyIs tests the family, in a table that serves both.
 	FamilyIs struct {
 		Family inet.Family
@@ -198,6 +203,7 @@ type (
 func (AddrIn) term()         {}
 func (AddrBetween) term()    {}
 func (AddrLocal) term()      {}
+func (Unroutable) term()     {}
 func (FamilyIs) term()       {}
 func (ProtocolIs) term()     {}
 func (PortIn) term()         {}

@@ -103,16 +103,11 @@ func (b *Builder) AddrType(f ruleset.Field, types uint16, not bool) {
 		if types&(1<<kind) == 0 {
 			continue
 		}
-		from := kind
-		to := kind
-		if kind == unix.RTN_UNREACHABLE && b.Family == inet.IPv6 { // any route that fails
-			from, to = unix.RTN_BLACKHOLE, unix.RTN_PROHIBIT
-		}
 		if types == 1<<kind && required == nil {
-			b.Add(Between(f, from, to, not))
+			b.Add(b.hasType(f, kind, not))
 			return
 		}
-		choices = append(choices, Between(f, from, to, false))
+		choices = append(choices, b.hasType(f, kind, false))
 	}
 	if choices != nil {
 		required = append(required, anyOf(false, choices...))
@@ -120,6 +115,17 @@ func (b *Builder) AddrType(f ruleset.Field, types uint16, not bool) {
 	if required != nil {
 		b.All(not, required...)
 	}
+}
+
+// hasType returns the test for one RTN_* number. In IPv6 "unreachable" stands for any route that fails.
+func (b *Builder) hasType(f ruleset.Field, kind uint8, not bool) ruleset.Term {
+	switch {
+	case kind != unix.RTN_UNREACHABLE || b.Family == inet.IPv4:
+		return Between(f, kind, kind, not)
+	case f == ruleset.FieldDstType || f == ruleset.FieldSrcType:
+		return ruleset.Unroutable{Side: ruleset.Side(f - ruleset.FieldDstType), Not: not}
+	}
+	return ruleset.Opaque{What: "a route by one interface"}
 }
 
 // Bridged adds the test that a packet came by a bridge's port or, with out, leaves by one.
