@@ -181,8 +181,9 @@ func testSilent(http2 bool) func(*testing.T, *lab.Cluster) {
 		r.relay.Silence()
 		silenced := time.Now()
 		_, v := r.until("", behind)
-		if found := time.Since(silenced); found > staleAfter {
-			t.Errorf("found after %v", found)
+		const slack = 2 * time.Second
+		if found, most := time.Since(silenced), staleAfter/2+2*r.timing.settle+slack; found > most {
+			t.Errorf("found after %v, want at most %v", found, most)
 		}
 		// What was sent just before the silence may be read a little after it.
 		if early := silenced.Sub(v.BehindSince); early < -2*time.Second || early > staleAfter {
