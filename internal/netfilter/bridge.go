@@ -105,23 +105,20 @@ func (w *walk) routesTranslated(f *flow) bool {
 func (w *walk) crossPromiscuous(f *flow) {
 	original, first := w.flows.copy(f), len(w.record.Fates)
 	w.crossBridge(f)
-	if len(w.record.Fates) == first || w.record.mayComplete(first) {
+	if fates := w.record.Fates[first:]; len(fates) == 0 || mayComplete(fates) {
 		return
 	}
-	before, sent, until := w.record.mark(), len(w.sent), w.question.Until
-	w.question.Until = nil
 	if original.Entry.Status&ruleset.StatusConfirmed != 0 { // conntrack has noted the packet, whatever became of it
 		original.keepEntry()
 	}
-	for _, tracking := range []tracking{original.tracking, invalid} {
-		routed := w.flows.copy(original)
-		routed.tracking = tracking
-		w.upFromBridge(routed, (*walk).inputOrForward)
-	}
-	saves := w.record.mayComplete(before.fates)
-	w.record.rewind(before)
-	w.sent, w.question.Until = w.sent[:sent], until
-	if saves {
+	fates := w.trial(func() {
+		for _, tracking := range []tracking{original.tracking, invalid} {
+			routed := w.flows.copy(original)
+			routed.tracking = tracking
+			w.upFromBridge(routed, (*walk).inputOrForward)
+		}
+	})
+	if mayComplete(fates) {
 		w.giveUp(original, "the copy that a promiscuous bridge hands the node")
 	}
 }
@@ -144,7 +141,7 @@ func (w *walk) crossUnseen(f *flow) {
 func (w *walk) crossBridge(f *flow) {
 	bridge := f.In.Link
 	if f.Src.Addr == f.Dst.Addr && !f.Src.Any && !f.Dst.Any {
-		off := w.ofEveryPort(bridge, func(port Interface) Answer { return is(!port.Link.Hairpin) })
+		off := w.ofEveryPort(bridge, func(port Interface) Answer { return Is(!port.Link.Hairpin) })
 		if bridge.Hairpin { // it is promiscuous, so the node routes a copy, which only some kernels still translate
 			off = min(off, Maybe)
 		}

@@ -2,6 +2,7 @@ package netfilter
 
 import (
 	"cmp"
+	"slices"
 
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/routing"
@@ -160,4 +161,21 @@ func (w *walk) noteStep(f *flow) *Step {
 func (w *walk) giveUp(f *flow, what string) {
 	w.guess(f, what, 0, false).Skipped = false
 	w.end(f, Unknown, nil)
+}
+
+// trial returns the fates that some steps come to, and keeps nothing of them. They last until the next is recorded.
+func (w *walk) trial(steps func()) []Fate {
+	r := &w.record
+	before, stack, sent, until, inPart := r.Result, len(w.flows.stack), len(w.sent), w.question.Until, w.chains.part
+	w.question.Until, w.chains.part = nil, part{}
+	steps()
+	fates := r.Fates[len(before.Fates):]
+	r.Steps, r.Fates, r.Forked = r.Steps[:len(before.Steps)], r.Fates[:len(before.Fates)], before.Forked
+	w.flows.stack, w.sent, w.question.Until, w.chains.part = w.flows.stack[:stack], w.sent[:sent], until, inPart
+	return fates
+}
+
+// mayComplete reports whether some fate is no certain failure.
+func mayComplete(fates []Fate) bool {
+	return slices.ContainsFunc(fates, func(f Fate) bool { return f.Cause <= Unknown })
 }

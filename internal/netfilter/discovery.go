@@ -102,13 +102,8 @@ func (w *walk) discovers(f *flow, d discovery, needed, other [2]message) bool {
 // stopped returns the message of an exchange that no fork gets through, or nil. Hosts send these
 // from a link-local address too, so a firewall that lets only such pass is no obstacle.
 func (w *walk) stopped(f *flow, d discovery, messages [2]message) *message {
-	before, until := w.record.mark(), w.question.Until
-	w.question.Until = nil
-	defer func() { w.question.Until = until }()
 	passes := func(m message) bool {
-		defer w.record.rewind(before)
-		w.announce(w.flows.copy(f), d, m)
-		return w.record.mayComplete(before.fates)
+		return mayComplete(w.trial(func() { w.announce(w.flows.copy(f), d, m) }))
 	}
 	for _, m := range messages {
 		linkLocal := m

@@ -100,7 +100,10 @@ func (e *Evaluator) Use(node Node) {
 }
 
 // Evaluate returns every fate that a connection may have. The result lasts until the next call.
-func (e *Evaluator) Evaluate(q Question) *Result { return e.evaluate(q, part{}, maxWork) }
+func (e *Evaluator) Evaluate(q Question) *Result {
+	defer e.shrink()
+	return new(*e.evaluate(q, part{}, maxWork))
+}
 
 func (e *Evaluator) evaluate(q Question, p part, work int) *Result {
 	w := &e.walk
@@ -114,8 +117,8 @@ func (e *Evaluator) evaluate(q Question, p part, work int) *Result {
 	return &w.record.Result
 }
 
-// Shrink gives back the memory that an evaluation with thousands of forks has taken. It ends the last result.
-func (e *Evaluator) Shrink() {
+// shrink lets go of the memory that an evaluation with thousands of forks has taken.
+func (e *Evaluator) shrink() {
 	const keptSteps = 32 * waysPerPart
 	if w := &e.walk; cap(w.record.Steps) > keptSteps {
 		w.record.Result, w.flows, w.sent, w.chains.exits = Result{}, flows{}, nil, nil

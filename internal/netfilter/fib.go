@@ -14,7 +14,7 @@ import (
 // This file has the tests that look at the routes: addrtype, rpfilter, and nftables' fib.
 
 func (r *router) isLocal(a netip.Addr) Answer {
-	return is(r.addressType(a, Interface{}) == exactly(unix.RTN_LOCAL))
+	return Is(r.addressType(a, Interface{}) == exactly(unix.RTN_LOCAL))
 }
 
 // routeType is addressType as rules see it. IPv6's fib looks the address up in earnest, so its route may refuse.
@@ -44,7 +44,7 @@ func (t *tester) routeType(f ruleset.Field, side ruleset.Side, on Interface) num
 // https://github.com/torvalds/linux/blob/v6.1/net/netfilter/xt_addrtype.c.
 func (t *tester) isUnroutable(a netip.Addr) Answer {
 	l := lookup{Tuple: Tuple{Dst: End{Addr: a}}, in: t.loopback(), protocol: noProtocol}
-	return ofEveryWay(t.ways(&l, nil), func(w Way) Answer { return is(w.Refuses()) })
+	return ofEveryWay(t.ways(&l, nil), func(w Way) Answer { return Is(w.Refuses()) })
 }
 
 // typeOf returns the kernel's number for the way to an address that isn't the node's.
@@ -137,7 +137,7 @@ func (t *tester) leadsBack(p *Packet, term ruleset.ReversePath) Answer {
 	return ofEveryWay(t.ways(&l, nil), func(w Way) Answer {
 		switch {
 		case w.Kind == routing.Local && term.AcceptLocal:
-			return max(Maybe, is(term.Loose || t.family == inet.IPv6))
+			return max(Maybe, Is(term.Loose || t.family == inet.IPv6))
 		case w.Kind != routing.Unicast:
 			return No
 		case term.Loose:

@@ -55,7 +55,7 @@ func (t *tester) within(n number, mask, from, to uint32) Answer {
 		if passing &= n.only; passing != 0 && passing != n.only {
 			return Maybe
 		}
-		return is(passing != 0)
+		return Is(passing != 0)
 	case low == high && from == to && (low^from)&mask&^n.unknown != 0:
 		return No
 	case low == high:
@@ -204,7 +204,7 @@ func (t *tester) conntrackNumber(f ruleset.Field) (_ number, has bool) {
 	case ruleset.FieldZone:
 		return exactly(uint32(e.Zone)), true
 	case ruleset.FieldDirection:
-		return exactly(uint32(is(p.Returns) / Yes)), true
+		return exactly(uint32(Is(p.Returns) / Yes)), true
 	case ruleset.FieldOriginalPort:
 		return portNumber(&e.Original.Dst), true
 	case ruleset.FieldOriginalSrcPort:

@@ -148,7 +148,7 @@ func (w *walk) stage(s *stage, f *flow) {
 }
 
 func (w *walk) nat(s *stage, f *flow) {
-	if s.hook == ruleset.Postrouting && w.stops(f, is(f.changesExit()), NoRoute, f.Out.Link, "") {
+	if s.hook == ruleset.Postrouting && w.stops(f, Is(f.changesExit()), NoRoute, f.Out.Link, "") {
 		return
 	}
 	from := w.flows.push(f)

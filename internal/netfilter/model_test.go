@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
 	"unsafe"
+	"weak"
 
 	"go4.org/netipx"
 
@@ -317,4 +319,9 @@ func TestMemoryIsBounded(t *testing.T) {
 	if !slices.ContainsFunc(r.Fates, func(f netfilter.Fate) bool { return f.Cause == netfilter.Unknown }) {
 		t.Error("no fate is unknown, though not every way was followed")
 	}
+	steps := weak.Make(&r.Steps[0])
+	if runtime.GC(); steps.Value() != nil {
+		t.Error("the evaluator still holds the steps")
+	}
+	runtime.KeepAlive(e)
 }

@@ -53,13 +53,11 @@ func (w *walk) orderMatters(stages []stage, f *flow) bool {
 
 // try tells what a stage would do with a packet, and keeps nothing of it.
 func (w *walk) try(s *stage, f *flow) (changes, stops, readsLabels bool) {
-	before, until, inPart := w.record.mark(), w.question.Until, w.chains.part
-	w.chains.readLabels, w.question.Until, w.chains.part = false, nil, part{}
-	from := len(w.flows.stack)
-	w.stage(s, w.flows.copy(f))
-	changes = slices.ContainsFunc(w.flows.stack[from:], func(g *flow) bool { return g.situation != f.situation })
-	stops = len(w.record.Fates) > before.fates
-	w.flows.stack, w.question.Until, w.chains.part = w.flows.stack[:from], until, inPart
-	w.record.rewind(before)
-	return changes, stops, w.chains.readLabels
+	w.chains.readLabels = false
+	fates := w.trial(func() {
+		from := len(w.flows.stack)
+		w.stage(s, w.flows.copy(f))
+		changes = slices.ContainsFunc(w.flows.stack[from:], func(g *flow) bool { return g.situation != f.situation })
+	})
+	return changes, len(fates) > 0, w.chains.readLabels
 }

@@ -21,6 +21,7 @@ type part struct {
 // first random choice in a chain that has [Frame.Splits]. [Question.Until] may see a fate more than once.
 func (e *Evaluator) EvaluateInParts(q Question) iter.Seq[*Result] {
 	return func(yield func(*Result) bool) {
+		defer e.shrink()
 		w := &e.walk
 		for from, work := 0, maxWork; ; from += waysPerPart {
 			r := e.evaluate(q, part{from: from, to: from + waysPerPart}, work)

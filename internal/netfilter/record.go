@@ -1,7 +1,5 @@
 package netfilter
 
-import "slices"
-
 const (
 	// maxWork bounds one evaluation to a fraction of a second. A Service of 5,000 endpoints takes a twentieth of it.
 	maxWork = 5_000_000
@@ -97,20 +95,3 @@ func (r *record) join(into *path, other path) {
 // joinWindow is how far back a fork is compared with others. Those that meet again are made close together,
 // and a Service's thousands of endpoints must not each be compared with all the rest.
 const joinWindow = 16
-
-// mark is a moment in a record, to which a trial can return.
-type mark struct {
-	steps, fates int
-	forked       bool
-}
-
-func (r *record) mark() mark { return mark{len(r.Steps), len(r.Fates), r.Forked} }
-
-// mayComplete reports whether some fate, from one on, is no certain failure.
-func (r *record) mayComplete(first int) bool {
-	return slices.ContainsFunc(r.Fates[first:], func(f Fate) bool { return f.Cause <= Unknown })
-}
-
-func (r *record) rewind(m mark) {
-	r.Steps, r.Fates, r.Forked = r.Steps[:m.steps], r.Fates[:m.fates], m.forked
-}

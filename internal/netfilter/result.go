@@ -117,6 +117,7 @@ type Fate struct {
 	// Untracked is set if some packet did not get the connection's conntrack entry, because of NOTRACK or a zone.
 	Untracked bool
 
+	// split is the fork's label. A fate without it is found in every part.
 	split bool
 }
 

@@ -268,7 +268,7 @@ func (w Way) SourceFor(state *routing.State, to netip.Addr) netip.Addr {
 }
 
 func (t *tester) passesRule(rule *routing.Rule, l *lookup) Answer {
-	answer := is(rule.Out == "" && !rule.VRF)
+	answer := Is(rule.Out == "" && !rule.VRF)
 	and := func(a Answer) { answer = min(answer, a) }
 	inRange := func(n number, r *routing.Range) {
 		if r != nil {
@@ -276,7 +276,7 @@ func (t *tester) passesRule(rule *routing.Rule, l *lookup) Answer {
 		}
 	}
 	if rule.From.Bits() > 0 && l.Src == (End{Ports: l.Src.Ports}) {
-		and(is(rule.From.Contains(t.family.First())))
+		and(Is(rule.From.Contains(t.family.First())))
 	} else if rule.From.Bits() > 0 {
 		and(t.inRange(&l.Src, netipx.RangeOfPrefix(rule.From)))
 	}
@@ -290,7 +290,7 @@ func (t *tester) passesRule(rule *routing.Rule, l *lookup) Answer {
 		and(t.within(markNumber(l.mark), rule.MarkMask, rule.Mark&rule.MarkMask, rule.Mark&rule.MarkMask))
 	}
 	if rule.Protocol != 0 && l.protocol != 0 {
-		and(is(rule.Protocol == l.protocol))
+		and(Is(rule.Protocol == l.protocol))
 	}
 	if rule.Other != "" || rule.Protocol != 0 && l.protocol == 0 {
 		and(Maybe)
@@ -315,7 +315,7 @@ func (w Way) uses(i Interface) Answer {
 	if w.Hop.Link == 0 || i.Link == nil {
 		return Maybe
 	}
-	return is(slices.ContainsFunc(w.Route.Hops, func(h routing.Hop) bool { return h.Link == i.Link.Index }))
+	return Is(slices.ContainsFunc(w.Route.Hops, func(h routing.Hop) bool { return h.Link == i.Link.Index }))
 }
 
 // ofEveryWay returns the answer that all ways give, or Maybe.
@@ -340,5 +340,5 @@ func (r *router) ofEveryPort(bridge *routing.Link, test func(Interface) Answer) 
 	if seen[Maybe] || seen[Yes] == seen[No] {
 		return Maybe
 	}
-	return is(seen[Yes])
+	return Is(seen[Yes])
 }

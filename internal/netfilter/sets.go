@@ -149,12 +149,12 @@ func (t *tester) inSet(l *ruleset.Lookup, not bool) Answer {
 func (t *tester) search(set *ruleset.Set, l *ruleset.Lookup, state keyState) (best Answer) {
 	if state == keyExact {
 		t.found = t.source.Find(set, l.Fields, t.key)
-		return is(t.found != nil)
+		return Is(t.found != nil)
 	}
 	if state == keyHasPickedPort && !set.Interval { // only a catch-all holds more than one port
 		t.ordinary = true
 		t.found = t.source.Find(set, l.Fields, nil)
-		return is(t.found != nil)
+		return Is(t.found != nil)
 	}
 	for e, answer := range t.candidates(set, l) {
 		if answer == Yes && best == No {
@@ -198,7 +198,7 @@ func (t *tester) fieldBetween(l *ruleset.Lookup, i int, place ruleset.Place, r r
 	}
 	switch own := key[place.From:end]; {
 	case state == keyExact:
-		return is(bytes.Compare(from, own) <= 0 && bytes.Compare(own, to) <= 0)
+		return Is(bytes.Compare(from, own) <= 0 && bytes.Compare(own, to) <= 0)
 	case f.IsName():
 		name, _, _ := bytes.Cut(from, []byte{0})
 		return t.hasName(t.packet.named(f), string(name), !bytes.Equal(from, to))
@@ -276,7 +276,7 @@ func (t *tester) inOneIPSet(set *ruleset.Set, term ruleset.InIPSet) Answer {
 		return Maybe
 	case state == keyExact:
 		t.found = t.source.Find(set, set.Fields, t.key)
-		return is(t.found != nil)
+		return Is(t.found != nil)
 	case set.HasExceptions:
 		return min(Maybe, t.search(set, &l, state))
 	default:
@@ -293,5 +293,5 @@ func sideOf(f ruleset.Field, source bool) ruleset.Field {
 	case f.IsName():
 		sides = [2]ruleset.Field{ruleset.FieldOutName, ruleset.FieldInName}
 	}
-	return sides[is(source)/Yes]
+	return sides[Is(source)/Yes]
 }

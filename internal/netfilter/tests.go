@@ -20,7 +20,8 @@ const (
 	Yes
 )
 
-func is(b bool) Answer {
+// Is returns a certain answer.
+func Is(b bool) Answer {
 	if b {
 		return Yes
 	}
@@ -64,9 +65,9 @@ func (t *tester) test(term ruleset.Term) Answer {
 	case ruleset.AddrBetween:
 		return t.inRange(p.side(term.Side), netipx.IPRangeFrom(term.From, term.To)).unless(term.Not)
 	case ruleset.ProtocolIs:
-		return is(term.Protocol == p.Protocol).unless(term.Not)
+		return Is(term.Protocol == p.Protocol).unless(term.Not)
 	case ruleset.FamilyIs:
-		return is(term.Family == t.family).unless(term.Not)
+		return Is(term.Family == t.family).unless(term.Not)
 	case ruleset.PortIn:
 		return t.portIn(term)
 	case ruleset.PortAmong:
@@ -83,7 +84,7 @@ func (t *tester) test(term ruleset.Term) Answer {
 		return t.addressBetween(term)
 	case ruleset.AddrLocal:
 		e := p.side(term.Side)
-		return is(!e.Any && t.isLocal(e.Addr) == Yes).unless(term.Not)
+		return Is(!e.Any && t.isLocal(e.Addr) == Yes).unless(term.Not)
 	case ruleset.Unroutable:
 		return t.isUnroutable(p.side(term.Side).Addr).unless(term.Not)
 	case ruleset.OnInterface:
@@ -96,7 +97,7 @@ func (t *tester) test(term ruleset.Term) Answer {
 		t.readLabels = t.readLabels || term.Mark
 		return t.leadsBack(p, term).unless(term.Not)
 	case ruleset.ViaIPVS:
-		return is(p.ViaIPVS && term.Protocol == p.Protocol && term.To == p.Entry.Original.Dst.AddrPort())
+		return Is(p.ViaIPVS && term.Protocol == p.Protocol && term.To == p.Entry.Original.Dst.AddrPort())
 	case *ruleset.InSet:
 		return t.inSet(&term.Lookup, term.Not)
 	case ruleset.InIPSet:
@@ -105,7 +106,7 @@ func (t *tester) test(term ruleset.Term) Answer {
 		return t.anyOf(term.Tests).unless(term.Not)
 	case ruleset.Ordinary:
 		t.ordinary = true
-		return is(term.Passes)
+		return Is(term.Passes)
 	case ruleset.Recall:
 		return t.recall(term).unless(term.Not)
 	case ruleset.Never:
@@ -118,7 +119,7 @@ func (t *tester) test(term ruleset.Term) Answer {
 	case ruleset.Assign:
 		t.acts = true
 		_, has := t.number(term.From)
-		return is(has || !term.Fails)
+		return Is(has || !term.Fails)
 	case *ruleset.AssignFromMap:
 		t.acts = true
 		return t.inSet(&term.Lookup, false)
@@ -147,17 +148,17 @@ func (t *tester) isExample(e *End) bool { return e.Any && !t.example }
 
 func (t *tester) inPrefix(e *End, prefix netip.Prefix) Answer {
 	if e.Addr.IsValid() && !t.isExample(e) {
-		return is(prefix.Contains(e.Addr))
+		return Is(prefix.Contains(e.Addr))
 	}
 	return t.inRange(e, netipx.RangeOfPrefix(prefix))
 }
 
 func (t *tester) inRange(e *End, r netipx.IPRange) Answer {
 	if e.Addr.IsValid() && !t.isExample(e) {
-		return is(r.Contains(e.Addr))
+		return Is(r.Contains(e.Addr))
 	}
 	if !e.Addr.IsValid() {
-		return max(Maybe, is(r.From().IsUnspecified() && !r.To().Next().IsValid()))
+		return max(Maybe, Is(r.From().IsUnspecified() && !r.To().Next().IsValid()))
 	}
 	return Among(t.clients, r)
 }
@@ -191,7 +192,7 @@ func (t *tester) addressBetween(term *ruleset.FieldBetween) Answer {
 		masked[i] &= mask[i]
 	}
 	addr, _ := netip.AddrFromSlice(masked)
-	return is(netipx.IPRangeFrom(term.From, term.To).Contains(addr)).unless(term.Not)
+	return Is(netipx.IPRangeFrom(term.From, term.To).Contains(addr)).unless(term.Not)
 }
 
 func (t *tester) portIn(term ruleset.PortIn) Answer {
@@ -224,7 +225,7 @@ func (t *tester) stateIn(term ruleset.StateIn) Answer {
 	if t.packet.tracking == tracked {
 		status = t.packet.Entry.Status
 	}
-	return is(term.New && state == ruleset.StateNew || term.Established && state == ruleset.StateEstablished ||
+	return Is(term.New && state == ruleset.StateNew || term.Established && state == ruleset.StateEstablished ||
 		term.Invalid && state == ruleset.StateInvalid || term.Untracked && state == ruleset.StateUntracked ||
 		term.DNAT && status&ruleset.StatusDNAT != 0 || term.SNAT && status&ruleset.StatusSNAT != 0).unless(term.Not)
 }
@@ -252,7 +253,7 @@ func (t *tester) hasIndex(i Interface, index uint32) Answer {
 	case i.Unknown, t.standsForAllPods(i), i.Link.Index >= routing.FirstMadeUp:
 		return Maybe
 	}
-	return is(uint32(i.Link.Index) == index)
+	return Is(uint32(i.Link.Index) == index)
 }
 
 func (t *tester) hasName(i Interface, name string, prefix bool) Answer {
@@ -271,7 +272,7 @@ func (t *tester) hasName(i Interface, name string, prefix bool) Answer {
 	case i.Unknown:
 		return Maybe
 	case !t.standsForAllPods(i), matches && prefix && len(name) <= longestStem:
-		return is(matches)
+		return Is(matches)
 	case strings.HasPrefix(name, own[:min(len(own), shortestStem)]):
 		return Maybe
 	}
@@ -283,7 +284,7 @@ func (*Packet) hasPort(i Interface, has bool) Answer {
 	if i.Unknown {
 		return Maybe
 	}
-	return is(has)
+	return Is(has)
 }
 
 // onBridgePort doesn't know which port a host is behind, so it is certain only of what holds for all.

@@ -44,7 +44,7 @@ func (w *walk) originate(f *flow) {
 func (w *walk) chooseSource(f *flow) {
 	f.sendFrom(f.way.SourceFor(w.state, f.Dst.Addr))
 	switch {
-	case w.stops(f, is(!f.Src.Addr.IsValid() && f.way.Hop.Link != 0), NoRoute, nil, ""):
+	case w.stops(f, Is(!f.Src.Addr.IsValid() && f.way.Hop.Link != 0), NoRoute, nil, ""):
 	case w.family == inet.IPv6:
 		w.output(f)
 	default:
@@ -118,7 +118,7 @@ func (w *walk) take(f *flow, way Way, fork int32, next onward) {
 	}
 	link := w.exit(way).Link
 	switch {
-	case w.stops(f, is(way.Refuses() || link != nil && link.Down), NoRoute, link, ""):
+	case w.stops(f, Is(way.Refuses() || link != nil && link.Down), NoRoute, link, ""):
 		return
 	case way.Kind == routing.Unicast || way.Kind == routing.Local || w.question.RulesOnly:
 	default:
@@ -134,7 +134,7 @@ func (w *walk) arrive(f *flow, by Interface) {
 	f.routed = false
 	switch {
 	case by.Link == nil || w.question.RulesOnly:
-	case w.stops(f, is(by.Link.Down), NoRoute, by.Link, ""):
+	case w.stops(f, Is(by.Link.Down), NoRoute, by.Link, ""):
 		return
 	case by.Link.Tunnel != nil:
 		w.arriveWrapped(f, by.Link)
@@ -166,7 +166,7 @@ func (w *walk) ingress(f *flow, by Interface) {
 	})
 }
 
-func hasPrograms(port Interface) Answer { return is(port.Link.Programs) }
+func hasPrograms(port Interface) Answer { return Is(port.Link.Programs) }
 
 // receive has the interface itself take a packet in.
 func (w *walk) receive(f *flow, next onward) {
@@ -203,7 +203,7 @@ func (w *walk) admit(f *flow) {
 func (w *walk) refusesArrival(f *flow) bool {
 	in := f.In.Link
 	stays := f.way.Kind == routing.Local
-	return w.stops(f, is(!stays && in != nil && !in.Forwards), ForwardingOff, in, "") || w.stopsSource(f)
+	return w.stops(f, Is(!stays && in != nil && !in.Forwards), ForwardingOff, in, "") || w.stopsSource(f)
 }
 
 func (w *walk) inputOrForward(f *flow) {
@@ -263,8 +263,8 @@ func (w *walk) leave(f *flow) {
 		w.ingress(f, f.Out)
 	case f.Role == Discovery:
 		w.arrived(f, false)
-	case w.stops(f, is(f.Src.Addr.IsLoopback()), LocalNet, nil, ""):
-	case w.stops(f, is(f.Src.Addr == f.Dst.Addr && !f.Src.Any && !f.Dst.Any), OwnSource, nil, ""):
+	case w.stops(f, Is(f.Src.Addr.IsLoopback()), LocalNet, nil, ""):
+	case w.stops(f, Is(f.Src.Addr == f.Dst.Addr && !f.Src.Any && !f.Dst.Any), OwnSource, nil, ""):
 	case out == nil || w.question.RulesOnly:
 		w.arrived(f, false)
 	case w.strays(f):
@@ -287,7 +287,7 @@ func (w *walk) strays(f *flow) bool {
 		return false
 	}
 	link := w.state.Link(route.Hops[0].Link)
-	isVeth := func(port Interface) Answer { return is(port.Link.Kind == "veth") }
+	isVeth := func(port Interface) Answer { return Is(port.Link.Kind == "veth") }
 	return link != nil && (link.PerPod || w.ofEveryPort(link, isVeth) == Yes)
 }
 
@@ -299,7 +299,7 @@ func (w *walk) stopsLocalNet(f *flow, on Interface, end End) bool {
 		w.family == inet.IPv6 && (sent || on.isLoopback()) {
 		return false
 	}
-	stopped := is(w.family == inet.IPv6 || on.Link != nil && !on.Link.RouteLocalnet)
+	stopped := Is(w.family == inet.IPv6 || on.Link != nil && !on.Link.RouteLocalnet)
 	if w.family == inet.IPv4 && on.Link != nil && w.state.SettingsUnknown {
 		stopped = Maybe
 	}
@@ -318,7 +318,7 @@ func (w *walk) stopsSource(f *flow) bool {
 		back.mark = f.Mark
 	}
 	w.ways = w.chains.ways(&back, w.ways[:0])
-	own := ofEveryWay(w.ways, func(way Way) Answer { return is(way.Kind == routing.Local && !in.AcceptLocal) })
+	own := ofEveryWay(w.ways, func(way Way) Answer { return Is(way.Kind == routing.Local && !in.AcceptLocal) })
 	if w.state.SettingsUnknown {
 		own = min(own, Maybe)
 	}
@@ -334,7 +334,7 @@ func (w *walk) stopsSource(f *flow) bool {
 		case w.state.SettingsUnknown:
 			return Maybe
 		}
-		return is(in.RPFilter == routing.RPFilterStrict || !slices.ContainsFunc(w.state.Addresses, hasAddress))
+		return Is(in.RPFilter == routing.RPFilterStrict || !slices.ContainsFunc(w.state.Addresses, hasAddress))
 	})
 	if w.state.SettingsUnknown {
 		filtered = min(filtered, Maybe)

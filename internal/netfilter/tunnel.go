@@ -87,7 +87,7 @@ func (w *walk) arriveWrapped(f *flow, link *routing.Link) {
 	}
 	remote := outer.Dst.Addr
 	way := w.usualWay(remote)
-	if w.stops(outer, is(way.Refuses()), NoRoute, nil, "") {
+	if w.stops(outer, Is(way.Refuses()), NoRoute, nil, "") {
 		return
 	}
 	outer.Dst.Addr, outer.Src.Addr = cmp.Or(link.Tunnel.Local, way.SourceFor(w.state, remote)), remote

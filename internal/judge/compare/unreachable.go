@@ -23,19 +23,15 @@ type unreachable struct {
 }
 
 // sortBlocks returns the blocks of a frontend that stop connections to pods, and the endpoints of those that don't.
-// Services that share an address may each get some of an origin's clients. A block is found for only one client,
-// so it counts only if all are sent to pods.
 func sortBlocks(fr *frontend, site *service.Site) (blocks []service.Block, others []service.Unreachable) {
 	mayBePod := func(e netip.AddrPort) bool { return site.MayBePod(e, fr.wants) }
-	hasPod := func(endpoints []netip.AddrPort) bool { return slices.ContainsFunc(endpoints, mayBePod) }
 	for _, b := range service.Blocks(fr.actual, fr.owner.Kind) {
-		lists := fr.actual.SentTo(b.Origin, *site)
-		podless := slices.DeleteFunc(slices.Clone(lists), hasPod)
-		if b.ToFrontend || len(lists) > 0 && len(podless) == 0 {
+		endpoints := fr.actual.SentTo(b.Origin, *site)
+		if b.ToFrontend || slices.ContainsFunc(endpoints, mayBePod) {
 			blocks = append(blocks, b)
 			continue
 		}
-		for _, e := range slices.Concat(podless...) {
+		for _, e := range endpoints {
 			others = append(others, service.Unreachable{Endpoint: e, Why: service.HostStopsIt})
 		}
 	}

@@ -146,32 +146,34 @@ func (a *Actual) Any(test func(*Outcome) bool) bool {
 		slices.ContainsFunc(a.Outside, spanPasses) || slices.ContainsFunc(a.Pod, spanPasses)
 }
 
+// Spans returns the outcomes for the outside, or for pods.
+func (a *Actual) Spans(from Origin) []Span {
+	if from == FromPod {
+		return a.Pod
+	}
+	return a.Outside
+}
+
 // For returns the outcome for one client.
 func (a *Actual) For(from Origin, source netip.Addr) *Outcome {
-	spans := a.Outside
-	switch from {
-	case FromNode, FromLoopback:
+	if from == FromNode || from == FromLoopback {
 		return a.Node
-	case FromPod:
-		spans = a.Pod
-	case FromOutside:
 	}
+	spans := a.Spans(from)
 	after := sort.Search(len(spans), func(i int) bool { return source.Less(spans[i].From) })
 	return spans[max(after, 1)-1].Outcome
 }
 
-// SentTo returns the endpoints to which kube-proxy's rules let the clients of an origin through, as one list for each
-// kind of client. No list is empty, and some may be alike.
-func (a *Actual) SentTo(from Origin, site Site) (lists [][]netip.AddrPort) {
+// SentTo returns the endpoints to which kube-proxy's rules let some client of an origin through. It may repeat some.
+func (a *Actual) SentTo(from Origin, site Site) (endpoints []netip.AddrPort) {
 	for _, p := range points(Question{Actual: a}, site) {
-		if p.origin != from {
-			continue
-		}
-		if endpoints := slices.DeleteFunc(slices.Clone(p.got.Endpoints), p.got.Refuses); len(endpoints) > 0 {
-			lists = append(lists, endpoints)
+		for _, e := range p.got.Endpoints {
+			if p.origin == from && !p.got.Refuses(e) {
+				endpoints = append(endpoints, e)
+			}
 		}
 	}
-	return lists
+	return endpoints
 }
 
 // Handled reports whether kube-proxy's rules forward, reject or drop any of the frontend's traffic.

@@ -17,7 +17,7 @@ import (
 
 func (s *surveyor) assume(u *netfilter.Uncertainty) netfilter.Answer {
 	if u.Position == 0 { // the order of two chains, which matters where another program competes for the DNAT
-		return min(netfilter.Maybe, answer(u.Base.Redirects() && !s.alone))
+		return min(netfilter.Maybe, netfilter.Is(u.Base.Redirects() && !s.alone))
 	}
 	rule := &u.Chain.Rules[u.Position-1]
 	own := owner(u.Label).isProxy()
@@ -31,7 +31,7 @@ func (s *surveyor) assume(u *netfilter.Uncertainty) netfilter.Answer {
 		return s.forkForHairpin(u)
 	}
 	if r, _, not, ok := rangeOf(u.Test); ok && owner(u.Label) == allServices && holdsNoClient(r) {
-		return answer(not) // though a load balancer's source ranges may be any
+		return netfilter.Is(not) // though a load balancer's source ranges may be any
 	}
 	s.notesSources = true
 	decided := s.decideOwn(u)
@@ -45,13 +45,6 @@ func (s *surveyor) assume(u *netfilter.Uncertainty) netfilter.Answer {
 	marks := slices.ContainsFunc(rule.Terms, changesPacket)
 	if s.obstacle == nil && (own && (rule.Action != nil || marks) || !own && s.mayBeTheHook(u.Frame, rule)) {
 		s.giveUp(&netfilter.Step{Table: u.Table, Chain: u.Chain, Position: u.Position, Test: u.Test})
-	}
-	return netfilter.No
-}
-
-func answer(b bool) netfilter.Answer {
-	if b {
-		return netfilter.Yes
 	}
 	return netfilter.No
 }
@@ -74,11 +67,11 @@ func (v *view) decideOwn(u *netfilter.Uncertainty) netfilter.Answer {
 	switch t := u.Test.(type) {
 	case ruleset.OnInterface:
 		if own && !t.Out && u.Base.Redirects() { // kube-proxy recognises pods so
-			return answer(fromPod != t.Not)
+			return netfilter.Is(fromPod != t.Not)
 		}
 	case ruleset.FromBridge:
 		if pods := v.entrance(service.FromPod); own {
-			return answer((fromPod && pods != nil && pods.Bridge) != t.Not)
+			return netfilter.Is((fromPod && pods != nil && pods.Bridge) != t.Not)
 		}
 	}
 	return u.ForExample()
@@ -94,10 +87,10 @@ func (s *surveyor) assumeOfOthers(u *netfilter.Uncertainty, rule *ruleset.Rule) 
 			return decided
 		}
 		if s.origin == service.FromOutside && u.Base.Redirects() {
-			return answer(not) // a DNAT for some outside clients is policy, and one for all but some is not
+			return netfilter.Is(not) // a DNAT for some outside clients is policy, and one for all but some is not
 		}
 	}
-	return answer(exempts(u.Table.ID, u.Chain, rule.Action))
+	return netfilter.Is(exempts(u.Table.ID, u.Chain, rule.Action))
 }
 
 // leadsToProxy reports whether another program's rule jumps into kube-proxy's chains, and so is judged as

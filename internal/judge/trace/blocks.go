@@ -4,8 +4,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"go4.org/netipx"
-
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/netfilter"
@@ -28,14 +26,8 @@ type checker struct {
 	// passes holds the connections that have got through since any change.
 	classes *classes
 	passes  map[likeness]bool
-	// examples remembers each origin's last answer from [origins.exampleOn], since most frontends share an interface.
-	examples [service.FromPod + 1]exampleClient
-}
-
-type exampleClient struct {
-	by     netfilter.Interface
-	addr   netip.Addr
-	routed bool
+	// asked is room for one origin's questions.
+	asked []originQuestion
 }
 
 // expect has a frontend checked again.
@@ -72,11 +64,11 @@ func (c *checker) check(fe service.Frontend, row *Row) bool {
 	c.aim(fe)
 	row.unchecked = false
 	for _, from := range [...]service.Origin{service.FromNode, service.FromOutside, service.FromPod} {
-		if q, ok := c.question(from, row.rules); ok && !c.isLikeOneThatPasses(&q) {
-			c.checkOrigin(q, &found)
+		c.origin = from
+		if qs := c.questions(row.rules); len(qs) > 0 && !c.isLikeOneThatPasses(&qs[0]) {
+			c.checkOrigin(qs, &found)
 		}
 	}
-	c.evaluator.Shrink()
 	var now *findings
 	if !found.equal(&findings{}) {
 		now = new(found)
@@ -88,103 +80,6 @@ func (c *checker) check(fe service.Frontend, row *Row) bool {
 	return true
 }
 
-// originQuestion asks about all of an origin's clients at once.
-type originQuestion struct {
-	netfilter.Question
-	// routed is set when the route back to the example of the clients is known to be that to all of them.
-	routed bool
-	// outcome is what kube-proxy's rules do with that example.
-	outcome *service.Outcome
-}
-
-// question returns the question about those of an origin's clients that kube-proxy's rules forward, if there are any.
-func (c *checker) question(from service.Origin, rules *service.Actual) (q originQuestion, _ bool) {
-	c.forget()
-	c.origin, c.clients, c.nextOpened, q.outcome = from, nil, 0, rules.Node
-	q.Question = netfilter.Question{
-		Protocol: c.to.Protocol, To: netip.AddrPortFrom(c.to.Addr, c.to.Port),
-		Arrival: c.arrival(from, c.to.Addr), Assume: c.assume,
-	}
-	switch {
-	case rules.Untraceable != nil || !c.hasClients(from):
-		return q, false
-	case from == service.FromNode && c.stack.Routes() == nil:
-		q.From = c.nodeSource(c.to.Addr)
-		return q, forwards(rules.Node)
-	case from == service.FromNode:
-		q.routed = true
-		return q, forwards(rules.Node)
-	}
-	spans := rules.Outside
-	if from == service.FromPod {
-		spans = rules.Pod
-	}
-	c.clients = forwarded(c.origins.clients[from], spans)
-	if c.clients == nil {
-		return q, false
-	}
-	q.Clients = c.clients
-	example := &c.examples[from]
-	if example.by != q.Arrival {
-		example.by = q.Arrival
-		example.addr, example.routed = c.exampleOn(from, q.Arrival)
-	}
-	q.From, q.routed = example.addr, example.routed
-	if !c.clients.Contains(q.From) {
-		q.From, q.routed = middleOf(c.clients.Ranges()[0]), false
-	}
-	q.outcome = rules.For(from, q.From)
-	return q, true
-}
-
-// forwarded returns those of some clients that the spans forward, or nil for none.
-func forwarded(clients *netipx.IPSet, spans []service.Span) *netipx.IPSet {
-	var left *netipx.IPSetBuilder
-	for i, span := range spans {
-		if forwards(span.Outcome) {
-			continue
-		}
-		if len(spans) == 1 {
-			return nil
-		}
-		if left == nil {
-			left = &netipx.IPSetBuilder{}
-			left.AddSet(clients)
-		}
-		last := netipx.PrefixLastIP(netip.PrefixFrom(span.From, 0))
-		if i+1 < len(spans) {
-			last = spans[i+1].From.Prev()
-		}
-		left.RemoveRange(netipx.IPRangeFrom(span.From, last))
-	}
-	if left == nil {
-		return clients
-	}
-	if set, _ := left.IPSet(); len(set.Ranges()) > 0 {
-		return set
-	}
-	return nil
-}
-
-// middleOf returns an address of a range that is not its network's or that one's gateway, if it has another.
-func middleOf(r netipx.IPRange) netip.Addr {
-	if third := r.From().Next().Next(); r.Contains(third) {
-		return third
-	}
-	return r.To()
-}
-
-// assume takes the clients to be ones that kube-proxy's rules treat as they do the example, and that aren't an endpoint.
-func (c *checker) assume(u *netfilter.Uncertainty) netfilter.Answer {
-	switch {
-	case u.Position == 0 || !owner(u.Label).isProxy():
-		return netfilter.Maybe
-	case c.isHairpinTest(u, &u.Chain.Rules[u.Position-1]):
-		return netfilter.No
-	}
-	return c.decideOwn(u)
-}
-
 // guessedBlock is a block, with the number of guesses on the way to it. Of one cause's, that with the fewest is named.
 type guessedBlock struct {
 	service.Block
@@ -193,13 +88,14 @@ type guessedBlock struct {
 
 // checkOrigin adds what befalls one origin. It stops at the first fork that
 // gets through, unless one that does can't vouch for the other endpoints.
-func (c *checker) checkOrigin(q originQuestion, found *findings) {
+func (c *checker) checkOrigin(questions []originQuestion, found *findings) {
+	var q originQuestion
 	var blocks map[service.Cause]guessedBlock
 	blocked := true
 	// faults holds the fault of each endpoint, which is zero if some fork to it has none.
 	var faults map[netip.AddrPort]fault
 	var first netip.AddrPort
-	q.Until = func(r *netfilter.Result, f *netfilter.Fate) bool {
+	until := func(r *netfilter.Result, f *netfilter.Fate) bool {
 		t := c.storyOf(r, f)
 		o, obstructed := c.obstructionOf(r, f)
 		obstructed = obstructed && c.counts(q, o) && !c.isPolicy(r, f, &o)
@@ -228,8 +124,12 @@ func (c *checker) checkOrigin(q originQuestion, found *findings) {
 		}
 		return vouches
 	}
-	for r := range c.evaluator.EvaluateInParts(q.Question) {
-		c.work += r.Work
+	for _, q = range questions {
+		c.forget()
+		c.clients, c.nextOpened, q.Until = q.Clients, 0, until
+		for r := range c.evaluator.EvaluateInParts(q.Question) {
+			c.work += r.Work
+		}
 	}
 	for _, cause := range service.Causes() {
 		if b, ok := blocks[cause]; ok && blocked {

@@ -148,7 +148,7 @@ func (c *checker) likenessOf(q *originQuestion, endpoint netip.AddrPort) (likene
 	o := q.outcome
 	plain := o.Verdicts == service.Forward && o.TakenBy == nil && o.NATPreventedBy == nil && len(o.Unreachable) == 0 &&
 		o.Masqueraded != o.Unmasqueraded && !o.MarkIgnored
-	wholeOrigin := c.origin == service.FromNode || c.clients == c.origins.clients[c.origin]
+	wholeOrigin := c.origin == service.FromNode || q.Clients == c.origins.clients[c.origin]
 	if c.classes == nil || c.classes.unknown || !plain || !wholeOrigin || endpoint.Addr() == c.to.Addr {
 		return likeness{}, false
 	}

@@ -232,6 +232,21 @@ func TestFirewalls(t *testing.T) {
 	})
 }
 
+// In iptables mode, clients that one Service's source ranges leave out fall through to another on the same address.
+func TestABlockOnASharedAddressMustStopEveryClient(t *testing.T) {
+	const shared = "nat -I KUBE-SERVICES -s 198.51.100.0/24 -d 203.0.113.3/32 -p tcp -m tcp --dport 80 -j KUBE-SEP-HERE"
+	for lost, want := range map[string]int{"10.244.1.5/32": 0, "10.244.1.6/32": 0, "10.244.1.4/30": 1} {
+		n := newNode(t, dataplane.BackendLegacy)
+		n.edit(shared)
+		n.route(blackhole(lost))
+		blocks := slices.DeleteFunc(slices.Clone(n.tracer().Row(frontend("203.0.113.3:80")).Actual.Blocks),
+			func(b service.Block) bool { return b.Origin != service.FromOutside })
+		if len(blocks) != want {
+			t.Errorf("with no route to %s: blocks %v", lost, blocks)
+		}
+	}
+}
+
 func TestAnInterfaceGivenByIndex(t *testing.T) {
 	// Another table drops whatever is forwarded, but for what leaves by one interface.
 	withIndexes := func(index routing.LinkIndex, known bool) func(*node) {

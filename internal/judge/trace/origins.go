@@ -24,6 +24,14 @@ type origins struct {
 	// everyone is the family's whole address space. clients holds those that the outside and the pods can have.
 	everyone *netipx.IPSet
 	clients  [service.FromPod + 1]*netipx.IPSet
+	// examples holds each origin's last answer from [origins.exampleOn], since most frontends share an interface.
+	examples [service.FromPod + 1]exampleClient
+}
+
+type exampleClient struct {
+	by     *routing.Link
+	addr   netip.Addr
+	routed bool
 }
 
 func newOrigins(site *service.Site, stack *network.Stack) origins {
@@ -116,20 +124,20 @@ func (o *origins) example(from service.Origin) netip.Addr {
 // exampleOn is example for a client whose packets really arrive by an interface: the route back to it leaves by that.
 // It returns false if no such address is found.
 func (o *origins) exampleOn(from service.Origin, by netfilter.Interface) (_ netip.Addr, routed bool) {
-	example, state := o.example(from), o.stack.Routes()
 	if by.Link == nil {
-		return example, false
+		return o.example(from), false
 	}
-	leadsBack := func(a netip.Addr) bool {
-		return a.IsValid() && netfilter.WayFromNode(state, a).Hop.Link == by.Link.Index
+	e := &o.examples[from]
+	if e.by != by.Link {
+		*e = exampleClient{by: by.Link, addr: o.example(from)}
+		for _, a := range [...]netip.Addr{e.addr, o.entrance(from).Client} {
+			if a.IsValid() && netfilter.WayFromNode(o.stack.Routes(), a).Hop.Link == by.Link.Index {
+				e.addr, e.routed = a, true
+				break
+			}
+		}
 	}
-	if leadsBack(example) {
-		return example, true
-	}
-	if e := o.entrance(from); leadsBack(e.Client) {
-		return e.Client, true
-	}
-	return example, false
+	return e.addr, e.routed
 }
 
 // coversPods reports whether a range is so wide that it singles out no pod.

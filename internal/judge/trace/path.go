@@ -94,7 +94,7 @@ func (b *pathBuilder) build() {
 	// Where kube-proxy's rules only refuse the connection, it is all one what else stops it.
 	refused := !b.direct && b.path.Outcome.Verdicts&(service.Forward|service.Pass) == 0
 	goesAstray := func(f *netfilter.Fate) bool { return ends[f].Block != nil && !refused }
-	b.undecided = b.Undecided(func(f *netfilter.Fate) uint8 { return uint8(answer(goesAstray(f))) })
+	b.undecided = b.Undecided(func(f *netfilter.Fate) uint8 { return uint8(netfilter.Is(goesAstray(f))) })
 
 	b.places, b.shown = map[netfilter.StepIndex]int{}, map[*ruleset.Chain]int{}
 	// fine holds the endpoints that some fork gets to, or may.

@@ -62,7 +62,6 @@ func (s *surveyor) survey(fe service.Frontend) *service.Actual {
 		}
 	}
 	a.Untraceable = s.obstacle
-	s.evaluator.Shrink()
 	return a
 }
 

@@ -83,7 +83,6 @@ func (t *Tracer) useEvaluators() {
 	node.Chains, node.Source = t.hooked.all, &t.checker.view
 	t.checker.evaluator.Use(node)
 	t.checker.passes = map[likeness]bool{}
-	clear(t.checker.examples[:])
 }
 
 // Rows yields every frontend that is declared, or was asked for and not forgotten.
@@ -141,6 +140,7 @@ func (t *Tracer) UseHost(host *network.Host, changed func(service.Frontend)) {
 	}
 	t.stack, t.checker.classes = stack, nil
 	clear(t.sources)
+	clear(t.examples[:])
 	t.useEvaluators()
 	if change.None() {
 		return
