@@ -200,8 +200,10 @@ func (c *caller) bind(fd int, source netip.Addr) error {
 
 // hangUp closes the client first. It could otherwise answer a reset with an ACK, which a SYN cookie lets in again.
 func (c *caller) hangUp(client int) {
-	unix.Close(client)
-	for _, fd := range c.accepted {
+	for _, fd := range append([]int{client}, c.accepted...) {
+		// A program that another test is starting holds the socket too, so closing it may not end its connection.
+		none := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+		_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&none)), unsafe.Sizeof(none))
 		unix.Close(fd)
 	}
 	c.accepted = nil
