@@ -26,7 +26,7 @@ type unreachable struct {
 func sortBlocks(fr *frontend, site *service.Site) (blocks []service.Block, others []service.Unreachable) {
 	mayBePod := func(e netip.AddrPort) bool { return site.MayBePod(e, fr.wants) }
 	for _, b := range service.Blocks(fr.actual, fr.owner.Kind) {
-		endpoints := fr.actual.SentTo(b.Origin, *site)
+		endpoints := fr.actual.BlockedEndpoints(b.Origin)
 		if b.ToFrontend || slices.ContainsFunc(endpoints, mayBePod) {
 			blocks = append(blocks, b)
 			continue

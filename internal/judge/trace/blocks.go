@@ -131,9 +131,14 @@ func (c *checker) checkOrigin(questions []originQuestion, found *findings) {
 			c.work += r.Work
 		}
 	}
-	for _, cause := range service.Causes() {
-		if b, ok := blocks[cause]; ok && blocked {
-			found.blocks = append(found.blocks, b.Block)
+	if blocked && blocks != nil {
+		for _, cause := range service.Causes() {
+			if b, ok := blocks[cause]; ok {
+				found.blocks = append(found.blocks, b.Block)
+			}
+		}
+		for _, q := range questions {
+			found.clients = append(found.clients, service.Client{Origin: c.origin, Addr: q.From})
 		}
 	}
 	for endpoint, damage := range faults {
