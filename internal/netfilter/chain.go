@@ -266,7 +266,7 @@ func (in *interpreter) guessChain(from *level, b branch, position int32) []branc
 		return nil
 	}
 	fork := in.newFork()
-	b.Mark, b.connMark = unknownBits(), unknownBits()
+	b.Mark, b.connMark, b.lists = unknownBits(), unknownBits(), in.shared(listing{lost: true})
 	in.guessVerdicts(from, b, position, what, fork)
 	s := in.noteRule(from, &b, position)
 	s.Basis, s.Test, s.fork, s.Skipped = Guess, what, fork, true

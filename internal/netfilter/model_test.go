@@ -154,6 +154,15 @@ func TestALoopOfJumpsIsUnknown(t *testing.T) {
 	}
 }
 
+func TestAChainThatWasNotReadMayListTheClient(t *testing.T) {
+	mangle := tableOf(t, "mangle\n-A PREROUTING -j unread\n-A unread -j RETURN")
+	chains := mangle.Chains.Edit()
+	chains.Delete("unread")
+	mangle.Chains = chains.Freeze()
+	e, q := model(t, mangle, "filter\n-A FORWARD -m recent --name known ! --rcheck -j DROP")
+	expect(t, e.Evaluate(q), true, netfilter.Completed, netfilter.Dropped)
+}
+
 func TestDoneEndsTheWork(t *testing.T) {
 	e, q := model(t, nil, "filter\n"+strings.Repeat("-A FORWARD -s 203.0.113.1 -j DROP\n", 30_000))
 	done := make(chan struct{})

@@ -139,7 +139,7 @@ func changesPacket(term ruleset.Term) bool {
 	case ruleset.SetMark, ruleset.Assign, *ruleset.AssignFromMap, ruleset.Remember, ruleset.Track:
 		return true
 	case ruleset.Recall:
-		return t.Update
+		return t.Update || t.Remove
 	}
 	return false
 }

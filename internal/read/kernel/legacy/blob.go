@@ -105,7 +105,8 @@ type digest struct {
 	extent
 	// sum covers everything but the counters.
 	sum uint64
-	// matters is unset if every rule and policy lets packets through, and no chain could be kube-proxy's.
+	// matters is unset if every rule and policy lets packets through, none keeps a list of clients that another
+	// table may test, and no chain could be kube-proxy's.
 	matters bool
 }
 
@@ -129,7 +130,7 @@ func (b *blob) digest() (d digest, dropped ruleset.Count, _ error) {
 		case e.isMark():
 			d.matters = bytes.HasPrefix(e.payload(), []byte(dataplane.ChainPrefix))
 		default:
-			d.matters = !standard || verdict != verdictAccept && verdict != verdictReturn
+			d.matters = !standard || verdict != verdictAccept && verdict != verdictReturn || e.textOf("recent") != nil
 		}
 		clear(e.fixed()[b.offsets+4:]) // the hooks that lead to the entry, and its counters
 		offset += len(e.bytes)
