@@ -56,7 +56,7 @@ type End struct {
 	Ports Ports
 	// Any is set when Addr is only an example of [Question.Clients].
 	Any bool
-	// repicked is set for a port that NAT has picked anew in the middle of a connection. It is not the first packet's.
+	// repicked is set for a port that NAT or a tunnel has picked anew for a later packet. It is not the first packet's.
 	repicked bool
 }
 

@@ -62,6 +62,7 @@ func (w *walk) outer(f *flow, link *routing.Link, hop netip.Addr) *flow {
 	outer.Mark = f.Mark
 	if tunnel.Protocol == inet.UDP {
 		outer.Dst.Ports, outer.Src.Ports = Ports{tunnel.Port, tunnel.Port}, ephemeral()
+		outer.Src.repicked = f.Role == Reply // the port is a hash of the inner packet's addresses
 	}
 	return outer
 }
