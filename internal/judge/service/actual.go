@@ -132,8 +132,8 @@ type Actual struct {
 	Untraceable *Obstacle
 	// Blocks holds what stops every connection of an origin. [Blocks] picks those that count.
 	Blocks []Block
-	// BlockedClients stand for all those that Blocks is about: one for each set of endpoints that they are sent to.
-	BlockedClients []Client
+	// Blocked lists, in order, the endpoints that those connections were on their way to.
+	Blocked []BlockedEndpoint
 	// CompetingDNAT is another program's DNAT at the priority of kube-proxy's, which takes the frontend's
 	// traffic if the kernel happens to run it first. It is nil if there is none.
 	CompetingDNAT *ruleset.RuleRef
@@ -166,11 +166,11 @@ func (a *Actual) For(from Origin, source netip.Addr) *Outcome {
 	return spans[max(after, 1)-1].Outcome
 }
 
-// BlockedEndpoints returns those to which kube-proxy's rules let a blocked origin through. It may repeat some.
+// BlockedEndpoints returns those that a blocked origin's connections were on their way to.
 func (a *Actual) BlockedEndpoints(from Origin) (endpoints []netip.AddrPort) {
-	for _, c := range a.BlockedClients {
-		if o := a.For(c.Origin, c.Addr); c.Origin == from {
-			endpoints = append(endpoints, slices.DeleteFunc(slices.Clone(o.Endpoints), o.Refuses)...)
+	for _, b := range a.Blocked {
+		if b.Origin == from {
+			endpoints = append(endpoints, b.Endpoint)
 		}
 	}
 	return endpoints
@@ -186,7 +186,7 @@ func (a *Actual) Equal(b *Actual) bool {
 
 // Identical reports whether two rows are the same in everything, blocks and the places of rules included.
 func (a *Actual) Identical(b *Actual) bool {
-	return a.alike(b, (*Outcome).Identical) && slices.Equal(a.BlockedClients, b.BlockedClients) &&
+	return a.alike(b, (*Outcome).Identical) && slices.Equal(a.Blocked, b.Blocked) &&
 		same(a.Untraceable, b.Untraceable) && same(a.CompetingDNAT, b.CompetingDNAT) && slices.Equal(a.Blocks, b.Blocks)
 }
 

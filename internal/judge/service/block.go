@@ -1,6 +1,7 @@
 package service
 
 import (
+	"net/netip"
 	"slices"
 
 	"proxyhealth_exporter/internal/node/ruleset"
@@ -56,6 +57,12 @@ type Block struct {
 	// ToFrontend is set when the packet is stopped while it is still addressed to the frontend,
 	// and ByAddress when a rule has picked it by that address.
 	ToFrontend, ByAddress bool
+}
+
+// BlockedEndpoint is where kube-proxy's rules send some of a blocked origin's connections.
+type BlockedEndpoint struct {
+	Origin   Origin
+	Endpoint netip.AddrPort
 }
 
 // Blocks returns the blocks that count for a frontend of some kind.

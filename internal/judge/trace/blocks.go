@@ -91,6 +91,7 @@ type guessedBlock struct {
 func (c *checker) checkOrigin(questions []originQuestion, found *findings) {
 	var q originQuestion
 	var blocks map[service.Cause]guessedBlock
+	var stopped []netip.AddrPort
 	blocked := true
 	// faults holds the fault of each endpoint, which is zero if some fork to it has none.
 	var faults map[netip.AddrPort]fault
@@ -108,6 +109,9 @@ func (c *checker) checkOrigin(questions []originQuestion, found *findings) {
 				blocks = map[service.Cause]guessedBlock{}
 			}
 			blocks[o.Cause] = guessedBlock{o.Block, f.Guesses}
+		}
+		if blocked && obstructed && t.dnat != nil && stepOwner(t.dnat).isProxy() {
+			stopped = append(stopped, f.Server)
 		}
 		vouches := !blocked && c.acceptsAll && c.clearable&t.asked == 0
 		if vouches && faults == nil && damage == (fault{}) {
@@ -137,8 +141,9 @@ func (c *checker) checkOrigin(questions []originQuestion, found *findings) {
 				found.blocks = append(found.blocks, b.Block)
 			}
 		}
-		for _, q := range questions {
-			found.clients = append(found.clients, service.Client{Origin: c.origin, Addr: q.From})
+		slices.SortFunc(stopped, netip.AddrPort.Compare)
+		for _, endpoint := range slices.Compact(stopped) {
+			found.blocked = append(found.blocked, service.BlockedEndpoint{Origin: c.origin, Endpoint: endpoint})
 		}
 	}
 	for endpoint, damage := range faults {

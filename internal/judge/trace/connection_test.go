@@ -247,16 +247,19 @@ func TestABlockOnASharedAddressMustStopEveryClient(t *testing.T) {
 	}
 }
 
-// A load balancer's source ranges may hold only addresses that no client has. Its pods are then not what is blocked.
-func TestABlockIsOfTheEndpointsThatRealClientsAreSentTo(t *testing.T) {
-	n := newNode(t, dataplane.BackendLegacy)
-	n.text = strings.Replace(n.text, ":KUBE-EXT-NEAR", ":KUBE-FW-WEB - [0:0]\n:KUBE-EXT-NEAR", 1)
-	n.edit(`nat -I KUBE-SERVICES -d 203.0.113.3/32 -p tcp -m tcp --dport 80 -j KUBE-FW-WEB
-		nat -A KUBE-FW-WEB -s 127.0.0.0/8 -j KUBE-SEP-HERE`)
-	n.route(blackhole("10.244.1.6/32"))
-	got := n.tracer().Row(frontend("203.0.113.3:80")).Actual.BlockedEndpoints(service.FromOutside)
-	if want := []netip.AddrPort{netip.MustParseAddrPort("10.244.1.6:8080")}; !slices.Equal(got, want) {
-		t.Errorf("got %v, want %v", got, want)
+// A load balancer's source ranges may send others to its pods than the clients that are blocked.
+func TestABlockIsOfTheEndpointsThatItsClientsAreSentTo(t *testing.T) {
+	// No client of the outside has the first. The node has the second, but its route chooses another.
+	for sources, from := range map[string]service.Origin{"127.0.0.0/8": service.FromOutside, "192.0.2.10/32": service.FromNode} {
+		n := newNode(t, dataplane.BackendLegacy)
+		n.text = strings.Replace(n.text, ":KUBE-EXT-NEAR", ":KUBE-FW-WEB - [0:0]\n:KUBE-EXT-NEAR", 1)
+		n.edit("nat -I KUBE-SERVICES -d 203.0.113.3/32 -p tcp -m tcp --dport 80 -j KUBE-FW-WEB")
+		n.edit("nat -A KUBE-FW-WEB -s " + sources + " -j KUBE-SEP-HERE")
+		n.route(blackhole("10.244.1.6/32"), via("203.0.113.3/32", eth1, "172.16.0.2"))
+		got := n.tracer().Row(frontend("203.0.113.3:80")).Actual.BlockedEndpoints(from)
+		if want := []netip.AddrPort{netip.MustParseAddrPort("10.244.1.6:8080")}; !slices.Equal(got, want) {
+			t.Errorf("from %v: got %v, want %v", from, got, want)
+		}
 	}
 }
 

@@ -10,7 +10,7 @@ import (
 // findings is what other programs' rules and the node's settings do to a frontend that kube-proxy's rules forward.
 type findings struct {
 	blocks  []service.Block
-	clients []service.Client
+	blocked []service.BlockedEndpoint
 	// faults holds, for each origin, damage to kube-proxy's rules that shows only beside the other programs'.
 	faults [service.FromNode + 1]fault
 }
@@ -25,7 +25,7 @@ type fault struct {
 
 func (f *findings) equal(g *findings) bool {
 	return f == g || f != nil && g != nil && f.faults == g.faults &&
-		slices.Equal(f.blocks, g.blocks) && slices.Equal(f.clients, g.clients)
+		slices.Equal(f.blocks, g.blocks) && slices.Equal(f.blocked, g.blocked)
 }
 
 // applyTo returns a row with the findings, which may be nil.
@@ -34,7 +34,7 @@ func (f *findings) applyTo(rules *service.Actual) *service.Actual {
 		return rules
 	}
 	a := *rules
-	a.Blocks, a.BlockedClients = f.blocks, f.clients
+	a.Blocks, a.Blocked = f.blocks, f.blocked
 	a.Node = f.faults[service.FromNode].applyTo(a.Node)
 	amend := func(spans []service.Span, from service.Origin) []service.Span {
 		if f.faults[from] == (fault{}) {
