@@ -56,14 +56,17 @@ func run(args []string, stdout io.Writer) (int, error) {
 	gctune.Start()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	if c.Check != nil {
+	switch {
+	case c.Check != nil:
 		return command.Run(ctx, c, stdout)
-	}
-	if c.Snapshot != nil {
+	case c.Snapshot != nil:
 		return command.Snapshot(ctx, c, stdout, os.Stderr)
-	}
-	if c.Trace != nil {
+	case c.Trace != nil:
 		return command.Trace(ctx, c, stdout)
+	case c.Diff != nil:
+		return command.Diff(ctx, c, stdout)
+	case c.Preflight != nil:
+		return command.Preflight(ctx, c, stdout)
 	}
 	return serve(ctx, c)
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/alecthomas/kingpin/v2"
 
@@ -14,10 +15,12 @@ import (
 )
 
 const (
-	serveCommand    = "serve"
-	checkCommand    = "check"
-	traceCommand    = "trace"
-	snapshotCommand = "snapshot"
+	serveCommand     = "serve"
+	checkCommand     = "check"
+	traceCommand     = "trace"
+	snapshotCommand  = "snapshot"
+	diffCommand      = "diff"
+	preflightCommand = "preflight"
 )
 
 func (f *flags) addCommands() {
@@ -44,8 +47,21 @@ func (f *flags) addCommands() {
 	save.Flag("file", "Where to write the snapshot; - is standard output.").
 		PlaceHolder("FILE").StringVar(&f.file)
 
-	for _, command := range []*kingpin.CmdClause{check, trace, save} {
-		f.addInput(command)
+	diff := f.app.Command(diffCommand,
+		"Compare two snapshots of one node. Exits 0 if no connection's fate differs, 1 if some does and 2 when it can't tell.")
+	f.addOutput(diff)
+	diff.Arg("before", "The earlier snapshot; - is standard input.").StringVar(&f.before)
+	diff.Arg("after", "The later one.").StringVar(&f.after)
+
+	preflight := f.app.Command(preflightCommand,
+		"Say what would break if kube-proxy changed mode. Exits 0 if nothing would, 1 if something would and 2 when it can't tell.")
+	f.addOutput(preflight)
+	preflight.Flag("to-mode", "The mode to ask about: nftables.").PlaceHolder("MODE").StringVar(&f.toMode)
+
+	for _, command := range []*kingpin.CmdClause{check, trace, save, diff, preflight} {
+		if command != diff {
+			f.addInput(command)
+		}
 		for _, flag := range command.Model().Flags {
 			command.GetFlag(flag.Name).Envar(envName(flag.Name))
 		}
@@ -85,8 +101,36 @@ func (f *flags) finishCommand(command string) error {
 		return fmt.Errorf("--output: %q is neither text nor json", f.output)
 	case command == traceCommand:
 		return f.finishTrace()
+	case command == diffCommand:
+		return f.finishDiff()
+	case command == preflightCommand:
+		return f.finishPreflight()
 	}
 	return f.finishCheck()
+}
+
+func (f *flags) finishDiff() error {
+	file := strings.NewReplacer(standardInput, "-").Replace
+	f.config.Diff = &Diff{Before: file(f.before), After: file(f.after), JSON: f.output == "json"}
+	switch {
+	case f.before == "" || f.after == "":
+		return errors.New("diff needs two snapshots: BEFORE and AFTER")
+	case f.before == standardInput && f.after == standardInput:
+		return errors.New("only one of the files can be standard input")
+	}
+	return nil
+}
+
+func (f *flags) finishPreflight() error {
+	f.config.Preflight = &Preflight{JSON: f.output == "json"}
+	switch service.Mode(f.toMode) {
+	case service.ModeNFTables:
+		return nil
+	case "":
+		return errors.New("preflight needs --to-mode nftables")
+	default:
+		return fmt.Errorf("--to-mode: %q is not nftables, the only mode that preflight knows", f.toMode)
+	}
 }
 
 func (f *flags) finishInput() error {

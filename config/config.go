@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -56,13 +57,17 @@ type Config struct {
 	// Input is what a command reads in place of this node.
 	Input Input
 	// Each of these is nil unless its command was given.
-	Check    *Check
-	Trace    *Trace
-	Snapshot *Snapshot
+	Check     *Check
+	Trace     *Trace
+	Snapshot  *Snapshot
+	Diff      *Diff
+	Preflight *Preflight
 }
 
 // Serves reports whether the program is to serve, rather than run a command once.
-func (c *Config) Serves() bool { return c.Check == nil && c.Trace == nil && c.Snapshot == nil }
+func (c *Config) Serves() bool {
+	return c.Check == nil && c.Trace == nil && c.Snapshot == nil && c.Diff == nil && c.Preflight == nil
+}
 
 // Input names saved files: rules with any objects, or else a snapshot.
 type Input struct {
@@ -87,6 +92,16 @@ type Snapshot struct {
 	// File is where to write, or "-" for standard output.
 	File string
 }
+
+// Diff is the settings of the diff command.
+type Diff struct {
+	// Before and After name snapshots. One may be "-" for standard input.
+	Before, After string
+	JSON          bool
+}
+
+// Preflight is the settings of the preflight command. The only mode that it can ask about is nftables.
+type Preflight struct{ JSON bool }
 
 // Check is the settings of the check command.
 type Check struct {
@@ -146,6 +161,9 @@ func withCommand(app *kingpin.Application, args []string) []string {
 	return append([]string{serveCommand}, args...)
 }
 
+// standardInput stands for a lone "-" among the diff command's files.
+const standardInput = "\x00-"
+
 // attachDashes joins a lone "-" to its flag, since kingpin reads it as an empty word.
 func attachDashes(args []string) []string {
 	var out []string
@@ -155,6 +173,8 @@ func attachDashes(args []string) []string {
 			out = append(out, arg)
 		case last >= 0 && strings.HasPrefix(out[last], "--") && !strings.Contains(out[last], "="):
 			out[last] += "=-"
+		case slices.Contains(out, diffCommand):
+			out = append(out, standardInput)
 		default:
 			out = append(out, "--rules=-")
 		}

@@ -20,6 +20,7 @@ type flags struct {
 
 	// These belong to the commands.
 	output, service, settle, to, from, protocol, file string
+	toMode, before, after                             string
 	moreRules                                         []string
 }
 

@@ -1,4 +1,4 @@
-// Package command holds the commands that look at a node once, or at files: check, trace and snapshot.
+// Package command holds the commands that look at a node once, or at files: check, trace, snapshot, diff and preflight.
 //
 // A command takes no verdict from a running exporter, so it works where there is none. It starts readers of its own, or
 // loads files, and gives the result to the code that the exporter judges with. On a live node a change may be in
@@ -58,10 +58,7 @@ func Run(ctx context.Context, c *config.Config, stdout io.Writer) (int, error) {
 	if c.Check.JSON {
 		write = explain.WriteJSON
 	}
-	if err := write(stdout, r); err != nil {
-		return CantTell, err
-	}
-	return code, nil
+	return written(code, write(stdout, r))
 }
 
 func hasRoutes(f report.Family) bool { return len(f.Routes) > 0 }

@@ -96,7 +96,7 @@ func packNode(ctx context.Context, c *config.Config, stderr io.Writer) (func(io.
 		return nil, err
 	}
 
-	e := &capture.Evidence{IPTables: map[ruleset.TableID]string{}, Kernel: kernelRelease()}
+	e := &capture.Evidence{IPTables: map[ruleset.TableID]string{}}
 	var statusErr, nftErr error
 	e.Status, statusErr = exporterStatus(ctx, c)
 	e.NFTables, nftErr = nft.Save(ctx)
@@ -106,6 +106,7 @@ func packNode(ctx context.Context, c *config.Config, stderr io.Writer) (func(io.
 	if e.Snapshot, err = node.whole(ctx); err != nil {
 		return nil, err
 	}
+	e.Details = node.Details(ctx, e.Snapshot, c.Conntrack)
 	if ctx.Err() != nil {
 		return nil, errInterrupted
 	}
@@ -220,12 +221,4 @@ func exporterStatus(ctx context.Context, c *config.Config) ([]byte, error) {
 		return nil, fmt.Errorf("%s gave no status, but code %d; it may need TLS or a password", url, response.StatusCode)
 	}
 	return body, nil
-}
-
-func kernelRelease() string {
-	var name unix.Utsname
-	if err := unix.Uname(&name); err != nil {
-		return ""
-	}
-	return unix.ByteSliceToString(name.Release[:])
 }

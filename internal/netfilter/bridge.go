@@ -175,7 +175,7 @@ func (w *walk) downToPort(f *flow) {
 func (w *walk) leaveByPort(f *flow) { w.onDevice(w.hooks.egress, f, f.Out, true, (*walk).leave) }
 
 // bothHooks runs the bridge's chains of a hook, and at a priority among them those of the IP layer.
-func (w *walk) bothHooks(hook ruleset.Hook, priority int32, f *flow, next onward) {
+func (w *walk) bothHooks(hook ruleset.Hook, priority int64, f *flow, next onward) {
 	stages := w.hooks.bridge[hook]
 	if len(stages) == 0 {
 		w.hook(w.hooks.ip[hook], f, next)

@@ -22,7 +22,7 @@ const (
 // stage is something that a packet meets at a hook.
 type stage struct {
 	kind     stageKind
-	priority int32
+	priority int64
 	hook     ruleset.Hook
 	// chain is set for a base chain and for IPVS. chains holds those that the NAT stage runs.
 	chain  BaseChain
@@ -49,7 +49,7 @@ func hooksOf(chains []BaseChain) (h hooks) {
 	var nat [ruleset.HookCount][]stage
 	for _, c := range chains {
 		base := c.Chain.Base
-		s := stage{priority: base.Priority, hook: base.Hook, chain: c}
+		s := stage{priority: int64(base.Priority), hook: base.Hook, chain: c}
 		switch {
 		case base.Hook == ruleset.Ingress:
 			h.ingress = append(h.ingress, s)
@@ -63,6 +63,7 @@ func hooksOf(chains []BaseChain) (h hooks) {
 			h.add(stage{kind: ipvsStage, priority: ipvsInputPriority, hook: ruleset.Input, chain: c})
 			h.add(stage{kind: ipvsStage, priority: ipvsForwardPriority, hook: ruleset.Forward})
 		case base.NAT:
+			s.priority = 3*s.priority + int64(cmp.Compare(base.Turn, 0))
 			nat[s.hook] = append(nat[s.hook], s)
 		default:
 			h.add(s)

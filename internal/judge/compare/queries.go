@@ -6,6 +6,7 @@ import (
 
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/node/inet"
 )
 
 // Tracer returns the tracer of the backend in use, and its site. Both hold until the next call of Compare.
@@ -32,7 +33,15 @@ type Route struct {
 
 // Routes returns, in order, the frontends that pass a test.
 func (c *Comparison) Routes(test func(service.Frontend, service.Owner) bool) []Route {
-	var routes []Route
+	routes := c.unsortedRoutes(test)
+	slices.SortFunc(routes, func(a, b Route) int {
+		return cmp.Or(a.Service.Compare(b.Service), cmp.Compare(a.PortName, b.PortName), cmp.Compare(a.Kind, b.Kind),
+			a.Frontend.Compare(b.Frontend))
+	})
+	return routes
+}
+
+func (c *Comparison) unsortedRoutes(test func(service.Frontend, service.Owner) bool) (routes []Route) {
 	for fe, fr := range c.frontends.all {
 		if (fr.counted.wanted || fr.counted.served || fr.wrong()) && test(fe, fr.owner) {
 			r := Route{Frontend: fe, Owner: fr.owner, Wants: fr.wants, Actual: fr.actual}
@@ -42,9 +51,25 @@ func (c *Comparison) Routes(test func(service.Frontend, service.Owner) bool) []R
 			routes = append(routes, r)
 		}
 	}
-	slices.SortFunc(routes, func(a, b Route) int {
-		return cmp.Or(a.Service.Compare(b.Service), cmp.Compare(a.PortName, b.PortName), cmp.Compare(a.Kind, b.Kind),
-			a.Frontend.Compare(b.Frontend))
-	})
 	return routes
+}
+
+// Served is all that clients can call on a node, in one family. It is immutable, and in no order.
+type Served struct {
+	Site      service.Site
+	Frontends []Route
+	// HealthPorts has neither Wants nor an Actual.
+	HealthPorts []Route
+}
+
+// Served returns it as of the last call of Compare.
+func (c *Comparison) Served() *Served {
+	s := &Served{Site: c.kernel.site, Frontends: c.unsortedRoutes(func(service.Frontend, service.Owner) bool { return true })}
+	for name, port := range c.ports.all {
+		if len(s.Site.NodePortAddrs) > 0 && port.want.Port != 0 {
+			at := service.Frontend{Addr: s.Site.NodePortAddrs[0], Port: port.want.Port, Protocol: inet.TCP}
+			s.HealthPorts = append(s.HealthPorts, Route{Frontend: at, Owner: service.Owner{Service: name, Kind: service.NodePort}})
+		}
+	}
+	return s
 }

@@ -29,6 +29,9 @@ type Ruleset struct {
 // Table returns any program's table as it was compared, or nil.
 func (r *Ruleset) Table(id ruleset.TableID) *ruleset.Table { return findTable(r.all, id) }
 
+// AllTables returns those of every program. The slice must not be changed.
+func (r *Ruleset) AllTables() []*ruleset.Table { return r.all }
+
 // Tool returns the backend whose tool shows any program's table.
 func (r *Ruleset) Tool(id ruleset.TableID) dataplane.Backend { return dataplane.ToolAmong(r.all, id) }
 

@@ -31,6 +31,8 @@ type Summary struct {
 	Unserved []netip.Addr
 	// Unreachable is in the order of the Services' names.
 	Unreachable []Unreachable
+	// Served is nil unless something is wrong whose remedy would have to be tried out first.
+	Served *Served
 	// Used is set when a Service has the family, or the kernel serves one in it.
 	Used bool
 	// ClusterIP is any one of the family's, or zero.
@@ -60,6 +62,10 @@ func (c *Comparison) summarise(p *pass) {
 	}
 	if totals.WithCompetingDNAT > 0 {
 		s.CompetingDNAT = *c.frontends.lowest(func(n counts) bool { return n.competingDNAT }).actual.CompetingDNAT
+	}
+	isOthersWork := func(m *Mismatch) bool { return !m.ForeignRule.IsZero() || m.Reason == service.Shadowed }
+	if s.Served = nil; len(s.Blocks) > 0 || s.Fault != nil || slices.ContainsFunc(s.Mismatches, isOthersWork) {
+		s.Served = c.Served()
 	}
 	s.Used = totals.wanted > 0 || totals.served > 0 || len(s.Mismatches) > 0 || s.Fault != nil
 	if totals.clusterIPs[s.ClusterIP] == 0 {

@@ -50,6 +50,8 @@ const (
 	ForwardChain = "KUBE-FORWARD"
 	// CanaryChain is empty. iptables mode keeps it in every table, to notice a flush.
 	CanaryChain = "KUBE-PROXY-CANARY"
+	// RangeGuardChain is where nftables mode stops all traffic to the Service range that no Service has taken.
+	RangeGuardChain = "cluster-ips-check"
 	// InvalidDropObject is the nfacct object that both families feed.
 	InvalidDropObject = "ct_state_invalid_dropped_pkts"
 	// LocalhostObject is the nfacct object that only IPv4 rules feed.
@@ -78,10 +80,6 @@ func EnforcesSourceRanges(chain string) bool {
 // BarsNodeClients reports whether a chain is the one of those that drops for the frontend's sake after IPVS has
 // translated the packet.
 func BarsNodeClients(chain string) bool { return chain == ipvsOutputChain }
-
-// GuardsServiceRange reports whether a chain is the one in which nftables mode stops all traffic
-// to the Service range that no Service has taken.
-func GuardsServiceRange(chain string) bool { return chain == "cluster-ips-check" }
 
 // IsHookedInNAT reports whether a chain is one that kube-proxy jumps to from the built-in chains of iptables' nat table.
 func IsHookedInNAT(chain string) bool { return chain == servicesChain || chain == postroutingChain }

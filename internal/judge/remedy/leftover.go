@@ -26,7 +26,7 @@ func (p *planner) mendLeftover(m *compare.Mismatch) {
 		return
 	}
 	var commands []string
-	for _, removal := range p.removals(m.Leftover) {
+	for _, removal := range p.adoptForServices(p.removals(m.Leftover)) {
 		// If kube-proxy is switched back in the meantime, these are its live rules, and it has removed the others.
 		commands = append(commands, fmt.Sprintf("%s >/dev/null && %s", p.showLiveRules(), removal))
 	}
@@ -46,10 +46,10 @@ func (p *planner) canSpare(leftover dataplane.Backend) bool {
 }
 
 // removals returns none for IPVS, where nothing tells kube-proxy's virtual servers from keepalived's or kube-vip's.
-func (p *planner) removals(leftover dataplane.Backend) (commands []string) {
+func (p *planner) removals(leftover dataplane.Backend) (edits []Edit) {
 	ids := leftover.Tables(p.f.IPFamily)
 	if leftover == dataplane.BackendNFTables {
-		return []string{"nft delete table " + ruletext.NFTTable(ids[0])}
+		return []Edit{deleteTable{ids[0]}}
 	}
 	if !leftover.IPTables() {
 		return nil
@@ -61,11 +61,11 @@ func (p *planner) removals(leftover dataplane.Backend) (commands []string) {
 	for _, table := range tables {
 		for _, chain := range dataplane.SortingChains(table.ID) {
 			if table.Chains.Get(chain) != nil && !live.Owns(table.ID, chain, dataplane.Fixed) {
-				commands = append(commands, p.iptables(table.ID)+" -F "+chain)
+				edits = append(edits, flushChain{table.ID, chain})
 			}
 		}
 	}
-	return commands
+	return edits
 }
 
 // showLiveRules returns a command that fails once the ruleset in use is gone.
@@ -78,6 +78,6 @@ func (p *planner) showLiveRules() string {
 	case dataplane.BackendNFTables:
 		return "nft list chain " + ruletext.NFTTable(table) + " " + inUse.DispatchChain()
 	default:
-		return p.iptables(table) + " -S " + inUse.DispatchChain()
+		return p.writer.iptables(table) + " -S " + inUse.DispatchChain()
 	}
 }

@@ -29,8 +29,7 @@ func (p *planner) wakeTable() bool {
 	if table == nil || !table.Dormant {
 		return false
 	}
-	// Adding a table that exists gives it the flags that are named, which are none.
-	p.add(Problem{Kind: DormantTable, Restart: No}, "nft add table "+ruletext.NFTTable(table.ID))
+	p.add(Problem{Kind: DormantTable, Restart: No}, p.adoptForServices([]Edit{wakeTable{table.ID}})...)
 	return true
 }
 

@@ -1,7 +1,10 @@
 // Package remedy works out what would mend a family, and whether restarting kube-proxy would.
 //
-// It returns shell commands for an operator. Nothing here, or anywhere in the exporter, runs them. They are pasted as
-// root, minutes after the report and sometimes twice, so each command:
+// A remedy is a list of typed edits, such as "accept this ahead of that rule". It is made to a copy of the node first,
+// and becomes commands only if, there, it mends what it is for and changes the fate of no other connection.
+//
+// Nothing here, or anywhere in the exporter, runs the commands. They are pasted as root, minutes after the report and
+// sometimes twice, so each command:
 //
 //   - names what it changes by content or by handle, never by position;
 //   - is harmless when it is run late, or again;
@@ -15,6 +18,7 @@
 package remedy
 
 import (
+	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -23,6 +27,7 @@ import (
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/verdict"
+	"proxyhealth_exporter/internal/judge/whatif"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/show/report"
@@ -71,6 +76,8 @@ type Problem struct {
 	// Mismatch is an example of the problem, or Block is, or both are nil.
 	Mismatch *compare.Mismatch
 	Block    *compare.Block
+	// Firewall is the program that a block's rule is from, if that is known.
+	Firewall Firewall
 	// HasCommand is false where a person must decide what to do.
 	HasCommand bool
 }
@@ -102,19 +109,28 @@ type planner struct {
 	Plan
 	r *report.Report
 	f *report.Family
+	// state is the family with the edits so far, and writer words them.
+	state  *whatif.State
+	writer Writer
 	// These ask for kubectl's commands, which follow all others.
 	readLog, restart bool
 }
 
 // For returns the plan for one family of a report.
 func For(r *report.Report, f *report.Family) Plan {
-	p := planner{r: r, f: f}
+	p := planner{r: r, f: f, state: stateOf(r, f)}
+	p.writer = Writer{Report: r, Family: f.IPFamily, Text: func(rule ruleset.RuleRef) string {
+		for known, text := range r.RuleText { // an earlier edit may have moved the rule
+			if known.Identity() == rule.Identity() {
+				return text
+			}
+		}
+		return ""
+	}}
 	if f.State() == verdict.Stale {
 		p.mendStale()
 	}
-	for i, b := range f.Blocks {
-		p.add(Problem{Kind: Blocked, Restart: No, Block: &f.Blocks[i]}, p.unblock(b)...)
-	}
+	p.unblock()
 	p.addKubectl()
 	return p.Plan
 }
@@ -163,7 +179,7 @@ func (p *planner) mendStale() {
 			}
 		case m.HealthCode < 0:
 			if takenPorts++; takenPorts <= maxOfAKind {
-				p.add(Problem{Kind: PortTaken, Restart: No, Mismatch: m}, showListener(m.Frontend.Port))
+				p.add(Problem{Kind: PortTaken, Restart: No, Mismatch: m}, fmt.Sprintf("ss -ltnp sport = :%d", m.Frontend.Port))
 			}
 		default:
 			own = append(own, m)

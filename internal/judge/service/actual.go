@@ -65,6 +65,14 @@ func (o *Outcome) SetNoHairpin(i, n int) {
 	o.noHairpin[i/8] |= 1 << (i % 8)
 }
 
+// WithoutHairpin returns the endpoints that would get their own connections unmasqueraded.
+func (o *Outcome) WithoutHairpin() []netip.AddrPort {
+	if o.noHairpin == nil {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(o.Endpoints), func(e netip.AddrPort) bool { return !o.lacksHairpin(e) })
+}
+
 // lacksHairpin reports whether an endpoint gets traffic, and would get its own unmasqueraded.
 func (o *Outcome) lacksHairpin(endpoint netip.AddrPort) bool {
 	i, found := slices.BinarySearchFunc(o.Endpoints, endpoint, netip.AddrPort.Compare)

@@ -41,7 +41,7 @@ func (p Proxy) behaviours(mode Mode) []behaviour {
 			hintsNeedAnnotation: !gate("ServiceTrafficDistribution", v.Minor >= 31),
 			bothLabels:          v.Minor <= 35,
 			localForExternalIPs: v.Minor >= 29,
-			filtersBeforeDNAT:   mode == ModeNFTables && (v.Minor < 33 || v.Minor == 33 && v.Patch < 6),
+			filtersBeforeDNAT:   mode == ModeNFTables && v.Before(33, 6),
 			filtersNodePorts:    mode == ModeNFTables && v.Minor < 30,
 		})
 	}

@@ -34,6 +34,18 @@ const (
 	CauseWrongAddress Cause = "wrong_address"
 )
 
+// These say how kube-proxy's own rules keep a connection from an endpoint, rightly or not.
+const (
+	// CauseRefused is a drop or a reject.
+	CauseRefused Cause = "refused"
+	// CauseUntranslated is a connection that no rule sends anywhere.
+	CauseUntranslated Cause = "untranslated"
+	// CauseUnwantedEndpoint is one that is sent to an address which the API doesn't list.
+	CauseUnwantedEndpoint Cause = "unwanted_endpoint"
+	// CauseUnmasqueraded is one from outside that leaves for another node as it came, so that its reply won't return.
+	CauseUnmasqueraded Cause = "unmasqueraded"
+)
+
 // Causes returns every cause that the verdict counts.
 func Causes() []Cause {
 	return []Cause{
@@ -49,6 +61,8 @@ type Block struct {
 	// Rule is set for the causes that are a rule's, and Setting names the sysctl of those that have one.
 	Rule    ruleset.RuleRef
 	Setting string
+	// Hook is that of a firewall's rule.
+	Hook ruleset.Hook
 	// Tunnel names the interface whose own packets are stopped, or is empty.
 	Tunnel string
 	// Reply is set when the first packet gets through, and the reply doesn't.

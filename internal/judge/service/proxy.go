@@ -18,6 +18,11 @@ const (
 // Version is a kube-proxy release, 1.Minor.Patch. The zero Version is unknown.
 type Version struct{ Minor, Patch int }
 
+// Before reports whether the version is known, and older than another.
+func (v Version) Before(minor, patch int) bool {
+	return v != Version{} && (v.Minor < minor || v.Minor == minor && v.Patch < patch)
+}
+
 // DetectLocal is how kube-proxy recognises traffic from pods.
 type DetectLocal string
 
@@ -57,6 +62,13 @@ type ProxyConfig struct {
 	// NoLocalhostNodePorts is set when iptables.localhostNodePorts is false.
 	NoLocalhostNodePorts bool
 	ExcludeCIDRs         []netip.Prefix
+	// MinSyncPeriod is that of the active mode.
+	MinSyncPeriod time.Duration
+	// MasqueradeBit is that of iptables and IPVS mode, and NFTablesMasqueradeBit that of nftables mode. Either may be nil.
+	MasqueradeBit, NFTablesMasqueradeBit *int
+	// Scheduler and StrictARP are IPVS mode's. TCPBeLiberal is conntrack's.
+	Scheduler               string
+	StrictARP, TCPBeLiberal bool
 	// FeatureGates holds the gates whose state is known. Any other has its default.
 	FeatureGates map[string]bool
 }

@@ -20,7 +20,7 @@ func (t *Tracer) Admission(port uint16) (a service.Admission) {
 	c.origin, c.clients = service.FromOutside, t.clients[service.FromOutside]
 	q := netfilter.Question{
 		Protocol: inet.TCP, To: netip.AddrPortFrom(c.to.Addr, port), Clients: c.clients,
-		Arrival: t.arrival(c.origin, c.to.Addr), RequestOnly: true, Assume: c.assume,
+		Arrival: t.arrival(c.origin, c.to.Addr), RequestOnly: true, Assume: c.assumeOwn,
 	}
 	q.From, _ = t.exampleOn(c.origin, q.Arrival)
 	q.Until = func(r *netfilter.Result, f *netfilter.Fate) bool {

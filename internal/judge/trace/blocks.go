@@ -24,7 +24,7 @@ type checker struct {
 
 	// classes is nil from a change of routes, or of other programs' rules, until it is worth finding again.
 	// passes holds the connections that have got through since any change.
-	classes *classes
+	classes *Classes
 	passes  map[likeness]bool
 	// asked is room for one origin's questions.
 	asked []originQuestion

@@ -1,8 +1,11 @@
 package trace
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
+
+	"go4.org/netipx"
 
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/netfilter"
@@ -15,6 +18,8 @@ type Connection struct {
 	From service.Origin
 	// Source is the client's address. If it is zero, one that is typical of the origin is used.
 	Source netip.Addr
+	// Clients, if not nil, asks about all of these at once in the place of Source. Only [Tracer.Fate] takes it.
+	Clients *netipx.IPSet
 	// ToNode is set when To is on an address of the node's, which the site need not list.
 	// Direct is set when it is an endpoint, so that nothing should translate it.
 	ToNode, Direct bool
@@ -36,8 +41,8 @@ func (e everything) Open(f, caller *netfilter.Frame, name string, p *netfilter.P
 	}
 	f.Label = uint8(e.view.ownerOf(f.Table.ID, name, from))
 	known := e.Plain.Open(f, caller, name, p)
-	// A long firewall would otherwise be run whole for each of a Service's endpoints.
-	if known && owner(f.Label) == otherProgram && len(f.Chain.Rules) > fewRules {
+	// A long chain would otherwise be run whole for each frontend, and for each of its endpoints.
+	if known && owner(f.Label) != oneService && len(f.Chain.Rules) > fewRules {
 		e.view.pick(f, e.view.indexOf(f.Table.ID, f.Chain, forBlocks), p)
 	}
 	return known
@@ -66,19 +71,11 @@ func (t *Tracer) Rules(c Connection) *service.Actual {
 // Follow evaluates one connection, with every rule of every program.
 func (t *Tracer) Follow(c Connection) Path {
 	rules := t.Rules(c)
-	v := &view{Tracer: t, purpose: forBlocks, to: c.To, origin: c.From, toNode: c.ToNode}
-	q := t.oneClient(v, c, rules)
-	others := c.Others
-	if others == nil {
-		others = &netfilter.Plain{}
+	if c.From == service.FromPod && !c.Source.IsValid() && len(t.podRanges) == 0 && t.entrance(c.From) == nil {
+		c.Source = t.podSourceInRules(rules)
 	}
-	evaluator := netfilter.New(netfilter.Node{
-		Family: t.site.Family, Routing: t.stack.Routes(), Chains: t.hooked.all, Source: everything{others, v},
-	})
-	evaluator.Done = t.checker.evaluator.Done
-	result := evaluator.Evaluate(q)
-
-	path := Path{Source: q.From, Obstacle: rules.Untraceable}
+	v, result, source := t.evaluate(c)
+	path := Path{Source: source, Obstacle: rules.Untraceable}
 	if !path.Source.IsValid() {
 		path.Source = t.nodeSourceTo(v, c.To.Addr)
 	}
@@ -87,33 +84,44 @@ func (t *Tracer) Follow(c Connection) Path {
 	return path
 }
 
-// oneClient returns the question about a connection.
-func (t *Tracer) oneClient(v *view, c Connection, rules *service.Actual) netfilter.Question {
-	state := t.stack.Routes()
-	q := netfilter.Question{
-		Protocol: c.To.Protocol, To: netip.AddrPortFrom(c.To.Addr, c.To.Port), From: c.Source,
-		Arrival: t.arrival(c.From, c.To.Addr),
+// evaluate runs every rule for a connection. The results last until the next call. source is zero if a route picks it.
+func (t *Tracer) evaluate(c Connection) (_ *view, _ *netfilter.Result, source netip.Addr) {
+	if t.single == nil {
+		t.single = &view{Tracer: t, purpose: forBlocks, evaluator: netfilter.Evaluator{Done: t.checker.evaluator.Done}}
 	}
+	v := t.single
+	v.forget()
+	v.aim(c.To)
+	v.origin, v.clients, v.toNode = c.From, c.Clients, c.ToNode
+	v.evaluator.Use(netfilter.Node{
+		Family: t.site.Family, Routing: t.stack.Routes(), Chains: t.hooked.all,
+		Source: everything{cmp.Or(c.Others, &netfilter.Plain{}), v},
+	})
+	q := v.questionAbout(c)
+	return v, v.evaluator.Evaluate(q), q.From
+}
+
+func (v *view) questionAbout(c Connection) netfilter.Question {
+	state := v.stack.Routes()
 	// Where the interfaces or the marks aren't known, kube-proxy's own tests are taken to work as it means them to.
-	q.Assume = func(u *netfilter.Uncertainty) netfilter.Answer {
-		if u.Position == 0 || !owner(u.Label).isProxy() {
-			return netfilter.Maybe
-		}
-		return v.decideOwn(u)
+	q := netfilter.Question{
+		Protocol: c.To.Protocol, To: netip.AddrPortFrom(c.To.Addr, c.To.Port), From: c.Source, Clients: c.Clients,
+		Arrival: v.arrival(c.From, c.To.Addr), Assume: v.assumeOwn,
+	}
+	if c.Clients != nil {
+		q.From = v.Typical(c.From, c.Clients, c.To.Addr)
 	}
 	switch {
 	case c.From == service.FromNode:
 		if !q.From.IsValid() && state == nil {
 			q.From = v.nodeSource(c.To.Addr)
 		}
-	case q.From.IsValid():
+	case !q.From.IsValid():
+		q.From, _ = v.exampleOn(c.From, q.Arrival)
+	case c.Clients == nil || c.From == service.FromOutside:
 		if link := netfilter.WayFromNode(state, q.From).Hop.Link; link != 0 {
 			q.Arrival = netfilter.InterfaceOf(state.Link(link))
 		}
-	case c.From == service.FromPod && len(t.podRanges) == 0 && t.entrance(c.From) == nil:
-		q.From = t.podSourceInRules(rules)
-	default:
-		q.From, _ = t.exampleOn(c.From, q.Arrival)
 	}
 	return q
 }

@@ -44,7 +44,7 @@ func (v *view) obstructionOf(r *netfilter.Result, f *netfilter.Fate) (o obstruct
 		if stepOwner(&r.Steps[last]) != otherProgram {
 			return o, false
 		}
-		o.Cause, o.step = service.CauseFirewall, last
+		o.Cause, o.step, o.Hook = service.CauseFirewall, last, r.Steps[last].Hook
 	default:
 		o.Cause, o.Setting = v.settingOf(f)
 	}

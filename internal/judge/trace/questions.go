@@ -29,7 +29,7 @@ func (c *checker) questions(rules *service.Actual) []originQuestion {
 	}
 	q := originQuestion{outcome: rules.Node, Question: netfilter.Question{
 		Protocol: c.to.Protocol, To: netip.AddrPortFrom(c.to.Addr, c.to.Port),
-		Arrival: c.arrival(from, c.to.Addr), Assume: c.assume,
+		Arrival: c.arrival(from, c.to.Addr), Assume: c.assumeOwn,
 	}}
 	c.asked = c.asked[:0]
 	if from == service.FromNode {
@@ -41,7 +41,7 @@ func (c *checker) questions(rules *service.Actual) []originQuestion {
 	}
 	for q.Clients = range byEndpoints(c.origins.clients[from], rules.Spans(from)) {
 		if q.From, q.routed = c.exampleOn(from, q.Arrival); !q.Clients.Contains(q.From) {
-			q.From, q.routed = middleOf(q.Clients.Ranges()[0]), false
+			q.From, q.routed = MiddleOf(q.Clients.Ranges()[0]), false
 		}
 		q.outcome = rules.For(from, q.From)
 		c.asked = append(c.asked, q)
@@ -88,21 +88,21 @@ func byEndpoints(clients *netipx.IPSet, spans []service.Span) iter.Seq[*netipx.I
 	}
 }
 
-// middleOf returns an address of a range that is not its network's or that one's gateway, if it has another.
-func middleOf(r netipx.IPRange) netip.Addr {
+// MiddleOf returns an address of a range that is not its network's or that one's gateway, if it has another.
+func MiddleOf(r netipx.IPRange) netip.Addr {
 	if third := r.From().Next().Next(); r.Contains(third) {
 		return third
 	}
 	return r.To()
 }
 
-// assume takes the clients to be ones that kube-proxy's rules treat as they do the example, and that aren't an endpoint.
-func (c *checker) assume(u *netfilter.Uncertainty) netfilter.Answer {
+// assumeOwn takes the clients to be ones that kube-proxy's rules treat as they do the example, and that aren't an endpoint.
+func (v *view) assumeOwn(u *netfilter.Uncertainty) netfilter.Answer {
 	switch {
 	case u.Position == 0 || !owner(u.Label).isProxy():
 		return netfilter.Maybe
-	case c.isHairpinTest(u, &u.Chain.Rules[u.Position-1]):
+	case v.isHairpinTest(u, &u.Chain.Rules[u.Position-1]):
 		return netfilter.No
 	}
-	return c.decideOwn(u)
+	return v.decideOwn(u)
 }

@@ -78,7 +78,7 @@ func (v *view) refusal(r *netfilter.Result, f *netfilter.Fate) service.Why {
 		return service.IsFrontend
 	case v.backend == dataplane.BackendIPVS && (v.isBound(server) || v.hasVirtualServer(f.Server)):
 		return service.IsFrontend
-	case by&(byRange|byAddress) != 0 && dataplane.GuardsServiceRange(chain) &&
+	case by&(byRange|byAddress) != 0 && chain == dataplane.RangeGuardChain &&
 		!slices.ContainsFunc(v.podRanges, func(r netipx.IPRange) bool { return r.Contains(server) }):
 		return service.InServiceRange
 	}

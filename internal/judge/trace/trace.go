@@ -59,6 +59,8 @@ type Tracer struct {
 	rows     map[service.Frontend]*Row
 	surveyor surveyor
 	checker  checker
+	// single serves the questions about one connection. It is nil until the first.
+	single *view
 	// exhausted is the row of a trace that ran out of work. Others in the same update get it too, to bound the work.
 	exhausted *service.Actual
 }
@@ -75,6 +77,26 @@ func New(backend dataplane.Backend, site service.Site, done <-chan struct{}) *Tr
 	t.checker.Tracer, t.checker.purpose, t.checker.evaluator.Done = t, forBlocks, done
 	t.useEvaluators()
 	return t
+}
+
+// Of returns a Tracer for [Tracer.Fate] and [Tracer.Classes] alone. It spares the work of tracing every frontend.
+func Of(
+	backend dataplane.Backend, site service.Site, host *network.Host, tables []*ruleset.Table, done <-chan struct{},
+) *Tracer {
+	t := New(backend, site, done)
+	t.UseHost(host, nil)
+	t.absorb(t.ofFamily(tables))
+	return t
+}
+
+func (t *Tracer) ofFamily(all []*ruleset.Table) map[ruleset.TableID]*ruleset.Table {
+	tables := map[ruleset.TableID]*ruleset.Table{}
+	for _, table := range all {
+		if table.ID.Dual || table.ID.Family == t.site.Family {
+			tables[table.ID] = table
+		}
+	}
+	return tables
 }
 
 func (t *Tracer) useEvaluators() {
@@ -169,12 +191,7 @@ func (t *Tracer) UseHost(host *network.Host, changed func(service.Frontend)) {
 // calls changed for each frontend whose row differs, and reports whether
 // kube-proxy's own rules changed in effect.
 func (t *Tracer) Update(all []*ruleset.Table, changed func(service.Frontend)) (inEffect bool) {
-	tables := map[ruleset.TableID]*ruleset.Table{}
-	for _, table := range all {
-		if table.ID.Dual || table.ID.Family == t.site.Family {
-			tables[table.ID] = table
-		}
-	}
+	tables := t.ofFamily(all)
 	if maps.Equal(tables, t.tables) {
 		return false
 	}

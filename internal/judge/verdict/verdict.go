@@ -144,6 +144,12 @@ type Verdict struct {
 // State returns the family's state.
 func (v Verdict) State() State { return v.Ground.State() }
 
+// SeesRules reports whether the rules were read whole and understood, and any view of the API is current.
+// What may still be in doubt is only whether kube-proxy keeps up.
+func (v Verdict) SeesRules() bool {
+	return v.State() != Unknown || WrongWhenFirstSeen <= v.Ground && v.Ground <= SyncInDoubt || v.Ground == NoSignals
+}
+
 func because(g Ground) Verdict { return Verdict{Ground: g, Provisional: g <= lastProvisional} }
 
 func failed(g Ground, name source.Name, err error) Verdict {

@@ -201,7 +201,7 @@ func connectionFaults() []fault {
 	}, {
 		name: "unmarked with InterfaceNamePrefix", damage: unmarkWeb, symptoms: outsideLost, reason: "masquerade",
 		flags:        "--detect-local-mode=InterfaceNamePrefix --pod-interface-name-prefix=cni",
-		iptablesOnly: true, // nft refuses the wildcard that kube-proxy writes.
+		iptablesOnly: true, // before 1.33.6, nft refuses the wildcard that kube-proxy writes
 	}, {
 		name: "masquerading flushed with no local detection", damage: flushMasquerading,
 		flags: "--cluster-cidr=" + podRange(inet.IPv4), family: "IPv6",

@@ -85,6 +85,19 @@ func (h *Host) Of(f inet.Family) *Stack {
 	return h.IPv6
 }
 
+// WithRouting returns a copy of the host in which a function has changed one family's links, addresses or routes.
+func (h *Host) WithRouting(f inet.Family, change func(*routing.State)) *Host {
+	if h.Of(f).Routes() == nil {
+		return h
+	}
+	host, stack, state := *h, *h.Of(f), *h.Of(f).Routing
+	state.Links, state.Addresses, state.Routes = slices.Clone(state.Links), slices.Clone(state.Addresses), slices.Clone(state.Routes)
+	change(&state)
+	stack.Routing = &state
+	*inet.PerFamily[**Stack]{&host.IPv4, &host.IPv6}[f] = &stack
+	return &host
+}
+
 // Addresses returns the node's own addresses of both families, in order, without link-local ones.
 func (h *Host) Addresses() []netip.Addr {
 	var addrs []netip.Addr
@@ -126,13 +139,16 @@ func (s *Stack) IsBound(a netip.Addr) bool {
 // Routes returns the stack's links, rules and routes, or nil.
 func (s *Stack) Routes() *routing.State { return s.known().Routing }
 
+// ForwardingIPv4 is the sysctl that sets forwarding for every interface.
+const ForwardingIPv4 = "net.ipv4.ip_forward"
+
 // ForwardingSetting returns the sysctl that is to blame when an interface doesn't forward.
 func (s *Stack) ForwardingSetting(f inet.Family, name string) string {
 	switch {
 	case f == inet.IPv6:
 		return "net.ipv6.conf.all.forwarding"
 	case s.GlobalForwardingOff:
-		return "net.ipv4.ip_forward"
+		return ForwardingIPv4
 	}
 	return InterfaceSetting(name, "forwarding")
 }

@@ -16,6 +16,9 @@ type RuleRef struct {
 // IsZero reports whether the reference points at nothing.
 func (r RuleRef) IsZero() bool { return r == RuleRef{} }
 
+// Identity leaves out what changes when other rules come and go.
+func (r RuleRef) Identity() RuleRef { return RuleRef{Table: r.Table, Chain: r.Chain, Sum: r.Sum} }
+
 // Ref returns the reference to a position in a chain of a table.
 func (c *Chain) Ref(table TableID, position int) RuleRef {
 	ref := RuleRef{Table: table, Chain: c.Name, Position: position}

@@ -54,8 +54,20 @@ type Table struct {
 	ID TableID
 	// Dormant tables are attached to no hook.
 	Dormant bool
-	Chains  cow.Map[*Chain]
-	Sets    cow.Map[*Set]
+	// Owned is set when only the program that made the table may change it.
+	Owned  bool
+	Chains cow.Map[*Chain]
+	Sets   cow.Map[*Set]
+}
+
+// With returns a copy of the table in which some chains replace those of their names.
+func (t *Table) With(chains ...*Chain) *Table {
+	edited, all := *t, t.Chains.Edit()
+	for _, c := range chains {
+		all.Put(c)
+	}
+	edited.Chains = all.Freeze()
+	return &edited
 }
 
 // Chain is a list of rules.
@@ -69,6 +81,16 @@ type Chain struct {
 
 // ID is unique within a table.
 func (c *Chain) ID() string { return c.Name }
+
+// Splice returns a copy of the chain in which some rules, which have no handles, replace Rules[from:to].
+func (c *Chain) Splice(from, to int, rules ...Rule) *Chain {
+	edited := *c
+	edited.Rules = slices.Concat(c.Rules[:from], rules, c.Rules[to:])
+	if handles := c.Handles.Rules(); len(handles) == len(c.Rules) {
+		edited.Handles = NewHandles(c.Handles.Chain(), slices.Replace(handles, from, to, make([]uint64, len(rules))...))
+	}
+	return &edited
+}
 
 // SameRules reports whether two lists of rules were written alike.
 func SameRules(a, b []Rule) bool {
@@ -110,6 +132,9 @@ type Base struct {
 	Hook     Hook
 	Priority int32
 	NAT      bool
+	// Turn puts a NAT chain ahead of the others of its priority, if it is negative, or behind them. The kernel doesn't
+	// tell that order, so only a chain that is made up for a question has one.
+	Turn int8
 	// Drops is set when the chain's policy is drop.
 	Drops bool
 	// Reroutes is set for an output chain after which a packet with a new mark is routed again:

@@ -34,6 +34,8 @@ type Snapshot struct {
 	// Host is nil, and HostStatus zero, where the node's network is not known, as for saved rules.
 	Host       *network.Host
 	HostStatus source.Status
+	// Details is zero unless a command has read them.
+	Details Details
 	// Saved is nil on a running node.
 	Saved *Saved
 }

@@ -22,8 +22,7 @@ type Evidence struct {
 	IPTables map[ruleset.TableID]string
 	// IPSets holds the sets that those rules name.
 	IPSets []ruleset.IPSet
-	// Kernel is the node's release, and Status a running exporter's /status as JSON. Either may be empty.
-	Kernel string
+	// Status is a running exporter's /status as JSON, or empty.
 	Status []byte
 }
 

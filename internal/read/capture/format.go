@@ -15,8 +15,8 @@ import (
 )
 
 // This file has the snapshot format, which docs/snapshot.md describes. Every version must stay
-// readable, so the types here only gain fields. So do the four that it borrows: network.Host,
-// ruleset.IPSet, ipvs.State and kubeproxy.HealthAnswers.
+// readable, so the types here only gain fields. So do the five that it borrows: network.Host,
+// ruleset.IPSet, ipvs.State, snapshot.Details and kubeproxy.HealthAnswers.
 
 // formatVersion rises when an older reader would misjudge a newer file. A field or a file
 // that it may safely pass over needs no new version.
@@ -31,6 +31,7 @@ const (
 	hostFile      = "host.json"
 	ipsetsFile    = "ipsets.json"
 	healthFile    = "health-checks.json"
+	detailsFile   = "details.json"
 	statusFile    = "status.json"
 )
 

@@ -25,18 +25,24 @@ type savedProxy struct {
 }
 
 type proxySettings struct {
-	NodeName             string              `json:"hostname_override,omitempty"`
-	SyncPeriod           float64             `json:"sync_period_seconds"`
-	DetectLocal          service.DetectLocal `json:"detect_local_mode,omitempty"`
-	ClusterCIDRs         []netip.Prefix      `json:"cluster_cidrs,omitempty"`
-	PodInterface         string              `json:"pod_interface,omitempty"`
-	MasqueradeAll        bool                `json:"masquerade_all,omitempty"`
-	BindAddress          netip.Addr          `json:"bind_address,omitzero"`
-	NodePortCIDRs        []netip.Prefix      `json:"node_port_cidrs,omitempty"`
-	NodePortPrimary      bool                `json:"node_port_primary,omitempty"`
-	NoLocalhostNodePorts bool                `json:"no_localhost_node_ports,omitempty"`
-	ExcludeCIDRs         []netip.Prefix      `json:"ipvs_exclude_cidrs,omitempty"`
-	FeatureGates         map[string]bool     `json:"feature_gates,omitempty"`
+	NodeName              string              `json:"hostname_override,omitempty"`
+	SyncPeriod            float64             `json:"sync_period_seconds"`
+	DetectLocal           service.DetectLocal `json:"detect_local_mode,omitempty"`
+	ClusterCIDRs          []netip.Prefix      `json:"cluster_cidrs,omitempty"`
+	PodInterface          string              `json:"pod_interface,omitempty"`
+	MasqueradeAll         bool                `json:"masquerade_all,omitempty"`
+	BindAddress           netip.Addr          `json:"bind_address,omitzero"`
+	NodePortCIDRs         []netip.Prefix      `json:"node_port_cidrs,omitempty"`
+	NodePortPrimary       bool                `json:"node_port_primary,omitempty"`
+	NoLocalhostNodePorts  bool                `json:"no_localhost_node_ports,omitempty"`
+	ExcludeCIDRs          []netip.Prefix      `json:"ipvs_exclude_cidrs,omitempty"`
+	FeatureGates          map[string]bool     `json:"feature_gates,omitempty"`
+	MinSyncPeriod         float64             `json:"min_sync_period_seconds,omitempty"`
+	MasqueradeBit         *int                `json:"masquerade_bit,omitempty"`
+	NFTablesMasqueradeBit *int                `json:"nftables_masquerade_bit,omitempty"`
+	Scheduler             string              `json:"ipvs_scheduler,omitempty"`
+	StrictARP             bool                `json:"ipvs_strict_arp,omitempty"`
+	TCPBeLiberal          bool                `json:"tcp_be_liberal,omitempty"`
 }
 
 type syncLoop struct {
@@ -57,6 +63,9 @@ func saveProxy(r kubeproxy.Reading) savedProxy {
 			ClusterCIDRs: c.ClusterCIDRs, PodInterface: c.PodInterface, MasqueradeAll: c.MasqueradeAll,
 			BindAddress: c.BindAddress, NodePortCIDRs: c.NodePortCIDRs, NodePortPrimary: c.NodePortPrimary,
 			NoLocalhostNodePorts: c.NoLocalhostNodePorts, ExcludeCIDRs: c.ExcludeCIDRs, FeatureGates: c.FeatureGates,
+			MinSyncPeriod: c.MinSyncPeriod.Seconds(),
+			MasqueradeBit: c.MasqueradeBit, NFTablesMasqueradeBit: c.NFTablesMasqueradeBit,
+			Scheduler: c.Scheduler, StrictARP: c.StrictARP, TCPBeLiberal: c.TCPBeLiberal,
 		}
 	}
 	return p
@@ -78,6 +87,9 @@ func (p savedProxy) reading(at time.Time) kubeproxy.Reading {
 			ClusterCIDRs: c.ClusterCIDRs, PodInterface: c.PodInterface, MasqueradeAll: c.MasqueradeAll,
 			BindAddress: c.BindAddress, NodePortCIDRs: c.NodePortCIDRs, NodePortPrimary: c.NodePortPrimary,
 			NoLocalhostNodePorts: c.NoLocalhostNodePorts, ExcludeCIDRs: c.ExcludeCIDRs, FeatureGates: c.FeatureGates,
+			MinSyncPeriod: time.Duration(c.MinSyncPeriod * float64(time.Second)),
+			MasqueradeBit: c.MasqueradeBit, NFTablesMasqueradeBit: c.NFTablesMasqueradeBit,
+			Scheduler: c.Scheduler, StrictARP: c.StrictARP, TCPBeLiberal: c.TCPBeLiberal,
 		}
 	}
 	return r

@@ -42,6 +42,7 @@ type archive struct {
 	proxy   *savedProxy
 	host    *savedHost
 	health  kubeproxy.HealthAnswers
+	details snapshot.Details
 	// ipvsSets holds kube-proxy's ipsets, which are all that an older snapshot has.
 	ipsets, ipvsSets []ruleset.IPSet
 }
@@ -165,6 +166,7 @@ func (a *archive) readMember(name string, r io.Reader) error {
 		hostFile:            func() error { return a.readHost(r) },
 		ipsetsFile:          func() error { return readJSON(r, &a.ipsets) },
 		healthFile:          func() error { return readJSON(r, &a.health) },
+		detailsFile:         func() error { return readJSON(r, &a.details) },
 		ipvsName(inet.IPv4): func() error { return a.readIPVS(inet.IPv4, r) },
 		ipvsName(inet.IPv6): func() error { return a.readIPVS(inet.IPv6, r) },
 	}[name]
@@ -242,6 +244,8 @@ func (a *archive) snapshot() *snapshot.Snapshot {
 		IPTablesVariantUnknown: m.IPTablesVariantUnknown, Notes: m.Notes, Text: &a.text,
 		IPSet: ipsetLookup(slices.Concat(a.ipvsSets, a.ipsets)),
 	}}
+	s.Details = a.details
+	s.Details.Kernel = m.Kernel
 	for _, f := range inet.Families() {
 		family := m.family(f)
 		s.Saved.Given[f], s.Saved.Partial[f], s.Rules[f] = family.Given, family.Partial, a.rules(family.Readers)

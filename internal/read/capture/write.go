@@ -100,6 +100,9 @@ func (e *Evidence) members() ([]member, error) {
 	if len(e.HealthAnswers) > 0 {
 		members = append(members, asJSON(healthFile, e.HealthAnswers))
 	}
+	if e.Saved == nil {
+		members = append(members, asJSON(detailsFile, e.Details))
+	}
 	if e.Status != nil {
 		members = append(members, member{statusFile, bytes.NewReader(e.Status)})
 	}
@@ -116,7 +119,7 @@ func (e *Evidence) members() ([]member, error) {
 func (e *Evidence) manifest() *manifest {
 	m := &manifest{
 		FormatVersion: formatVersion, Time: e.At.UTC(), Node: e.NodeName,
-		Exporter: version.Version, Kernel: e.Kernel, ByteOrder: nativeByteOrder(),
+		Exporter: version.Version, Kernel: e.Details.Kernel, ByteOrder: nativeByteOrder(),
 	}
 	if saved := e.Saved; saved != nil {
 		m.IPTablesVariantUnknown, m.Notes = saved.IPTablesVariantUnknown, saved.Notes

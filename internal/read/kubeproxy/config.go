@@ -25,28 +25,42 @@ type configz struct {
 	FeatureGates       map[string]bool
 	NodePortAddresses  []string
 	DetectLocalMode    string
-	ClusterCIDR        string                       // except in 1.31 to 1.35
-	Linux              struct{ MasqueradeAll bool } // 1.31 to 1.35
-	SyncPeriod         duration                     // 1.31 to 1.35
+	ClusterCIDR        string    // except in 1.31 to 1.35
+	Conntrack          conntrack // except in 1.31 to 1.35
+	// These two are of 1.31 to 1.35.
+	periods
+	Linux struct {
+		MasqueradeAll bool
+		Conntrack     conntrack
+	}
 
 	DetectLocal struct {
 		ClusterCIDRs                         []string // 1.31 to 1.35
 		BridgeInterface, InterfaceNamePrefix string
 	}
 	IPTables struct {
-		MasqueradeAll      bool // for IPVS mode too
-		SyncPeriod         duration
+		periods
+		MasqueradeAll      bool // for IPVS mode too, as is the bit
+		MasqueradeBit      *int
 		LocalhostNodePorts *bool
 	}
 	NFTables struct {
+		periods
 		MasqueradeAll bool
-		SyncPeriod    duration
+		MasqueradeBit *int
 	}
 	IPVS struct {
-		SyncPeriod   duration
+		periods
 		ExcludeCIDRs []string
+		Scheduler    string
+		StrictARP    bool
 	}
 }
+
+type (
+	periods   struct{ SyncPeriod, MinSyncPeriod duration }
+	conntrack struct{ TCPBeLiberal bool }
+)
 
 type duration time.Duration
 
@@ -82,19 +96,25 @@ func parseMode(text string) service.Mode {
 }
 
 func (z *configz) config() *service.ProxyConfig {
-	periods := map[service.Mode]duration{
-		service.ModeIPTables: z.IPTables.SyncPeriod,
-		service.ModeNFTables: z.NFTables.SyncPeriod,
-		service.ModeIPVS:     z.IPVS.SyncPeriod,
-	}
+	active := cmp.Or(z.periods, map[service.Mode]periods{
+		service.ModeIPTables: z.IPTables.periods,
+		service.ModeNFTables: z.NFTables.periods,
+		service.ModeIPVS:     z.IPVS.periods,
+	}[z.mode()])
 	clusterCIDRs := append(strings.Split(z.ClusterCIDR, ","), z.DetectLocal.ClusterCIDRs...)
 	c := &service.ProxyConfig{
-		NodeName:             strings.ToLower(strings.TrimSpace(z.HostnameOverride)),
-		SyncPeriod:           time.Duration(cmp.Or(z.SyncPeriod, periods[z.mode()])),
-		DetectLocal:          cmp.Or(service.DetectLocal(z.DetectLocalMode), service.DetectClusterCIDR),
-		ClusterCIDRs:         parsePrefixes(clusterCIDRs...),
-		NoLocalhostNodePorts: z.IPTables.LocalhostNodePorts != nil && !*z.IPTables.LocalhostNodePorts,
-		ExcludeCIDRs:         parsePrefixes(z.IPVS.ExcludeCIDRs...),
+		NodeName:              strings.ToLower(strings.TrimSpace(z.HostnameOverride)),
+		SyncPeriod:            time.Duration(active.SyncPeriod),
+		MinSyncPeriod:         time.Duration(active.MinSyncPeriod),
+		MasqueradeBit:         z.IPTables.MasqueradeBit,
+		NFTablesMasqueradeBit: z.NFTables.MasqueradeBit,
+		Scheduler:             z.IPVS.Scheduler,
+		StrictARP:             z.IPVS.StrictARP,
+		TCPBeLiberal:          z.Conntrack.TCPBeLiberal || z.Linux.Conntrack.TCPBeLiberal,
+		DetectLocal:           cmp.Or(service.DetectLocal(z.DetectLocalMode), service.DetectClusterCIDR),
+		ClusterCIDRs:          parsePrefixes(clusterCIDRs...),
+		NoLocalhostNodePorts:  z.IPTables.LocalhostNodePorts != nil && !*z.IPTables.LocalhostNodePorts,
+		ExcludeCIDRs:          parsePrefixes(z.IPVS.ExcludeCIDRs...),
 	}
 	c.MasqueradeAll = z.Linux.MasqueradeAll || z.IPTables.MasqueradeAll
 	if z.mode() == service.ModeNFTables {

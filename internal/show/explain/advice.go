@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -76,18 +77,35 @@ func whyNoRestart(r *report.Report, f *report.Family, p remedy.Problem) string {
 	case remedy.PortTaken:
 		return "another program listens on a healthCheckNodePort. Stop that program"
 	case remedy.Blocked:
-		return unblockText(f.IPFamily, p)
+		return unblockText(r, f, p)
 	case remedy.Rewrite:
 	}
 	return ""
 }
 
-func unblockText(family inet.Family, p remedy.Problem) string {
+// firewallText names the program whose firewall blocks, and gives its own setting.
+func firewallText(r *report.Report, f *report.Family, p remedy.Problem) string {
+	text := cmp.Or(string(p.Firewall), "the node's firewall") + " stops the traffic. "
+	if p.HasCommand {
+		text += "The commands let what is blocked pass, behind the firewall's other rules"
+	} else {
+		text += "Decide which of the blocked connections should pass, and admit only those, behind any network policy, in the " +
+			"program that wrote the rule. Accepting all translated connections would also open ports that are closed on purpose"
+	}
+	stopped := closure{Block: p.Block.Block, family: f.IPFamily, stack: r.Host.Of(f.IPFamily)}
+	if f.Served != nil {
+		stopped.pods = remedy.PodRange(f.Served.Site)
+	}
+	if lasting := lastingSetting(p.Firewall, stopped, p.HasCommand); lasting != "" {
+		text += ". " + lasting
+	}
+	return text
+}
+
+func unblockText(r *report.Report, f *report.Family, p remedy.Problem) string {
 	switch b := p.Block; {
 	case b.Cause == service.CauseFirewall:
-		return "the node's firewall stops the traffic. Decide which of the blocked connections should pass, and admit " +
-			"only those, behind any network policy, in the program that wrote the rule. Accepting all translated " +
-			"connections would also open ports that are closed on purpose"
+		return firewallText(r, f, p)
 	case b.Cause == service.CauseUntracked:
 		return "a rule keeps Service traffic from conntrack, and kube-proxy can't translate what isn't tracked. Decide " +
 			"which traffic the rule is meant for, and narrow it to that in the program that wrote it"
@@ -99,16 +117,22 @@ func unblockText(family inet.Family, p remedy.Problem) string {
 		return "a route is missing, or is a blackhole that a VPN or the CNI may need. Look at `ip route show table all` " +
 			"and `ip rule`, and decide which route to add or remove. The node needs one that covers the Service range, " +
 			"and one to each pod"
+	case b.Cause == service.CauseBridgeNetfilterOff && !p.HasCommand:
+		return "bridged traffic skips netfilter, and with " + b.Setting + " at 1 the firewall would also stop or change " +
+			"connections between pods that work now. Decide which of those it should let pass, and then turn that on"
 	case b.Cause == service.CauseBridgeNetfilterOff:
 		return "bridged traffic skips netfilter. Turn that on, which holds for every bridge of the node, and make the " +
 			"setting and the module br_netfilter last in the node's configuration"
-	case family == inet.IPv6:
+	case f.IPFamily == inet.IPv6:
 		return "forwarding is off, and turning it on takes the default route from an interface with accept_ra=1. " +
 			"Decide which interfaces need router advertisements and give those accept_ra=2. Then set " + b.Setting +
 			" to 1, and make both last in the node's configuration"
-	case !p.HasCommand:
+	case remedy.ForwardsByInterface(r.Host.Of(f.IPFamily)):
 		return "forwarding is on for only some interfaces, and " + b.Setting + " would turn it on for all. " +
 			"Decide which need it, and set net.ipv4.conf.INTERFACE.forwarding to 1 for those"
+	case !p.HasCommand:
+		return "forwarding is off, and something else would still stop the traffic. Decide what the node should forward, " +
+			"and then set " + b.Setting + " to 1"
 	}
 	return "forwarding is off. Turn it on, and make that last in the node's configuration"
 }

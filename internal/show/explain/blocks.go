@@ -1,53 +1,51 @@
 package explain
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
 	"proxyhealth_exporter/internal/judge/compare"
-	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/remedy"
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/terminal"
 )
 
 type block struct {
 	Cause       service.Cause `json:"cause"`
 	From        string        `json:"from"`
 	Frontends   int           `json:"frontends"`
-	Rule        blockingRule  `json:"rule"`
+	Rule        terminal.Rule `json:"rule"`
 	Since       time.Time     `json:"since,omitzero"`
 	ChangedBy   *edit         `json:"changed_by,omitempty"`
 	Description string        `json:"description"`
-}
-
-// blockingRule is a rule, or else a setting. A missing route has only its text.
-type blockingRule struct {
-	Backend dataplane.Backend `json:"backend,omitempty"`
-	Table   string            `json:"table,omitempty"`
-	Chain   string            `json:"chain,omitempty"`
-	Text    string            `json:"text,omitempty"`
-	Setting string            `json:"setting,omitempty"`
 }
 
 func blocksOf(r *report.Report, f *report.Family) []block {
 	blocks := []block{}
 	for _, b := range f.Blocks {
 		out := block{
-			Cause: b.Cause, From: originFlag(b.Origin), Frontends: b.Frontends, Rule: blockingRule{Setting: b.Setting},
+			Cause: b.Cause, From: originFlag(b.Origin), Frontends: b.Frontends, Rule: terminal.Rule{Setting: b.Setting},
 			ChangedBy: newEdit(b.ChangedBy), Description: Block(r, b),
 		}
 		if r.Saved == nil {
 			out.Since = b.Since.UTC()
 		}
 		if ref := b.Rule; !ref.IsZero() {
-			out.Rule = blockingRule{Backend: toolName(r, ref.Table), Table: ref.Table.Name, Chain: ref.Chain, Text: r.RuleText[ref]}
+			out.Rule = ruleOf(r, ref, r.RuleText[ref])
 		} else if b.Cause == service.CauseNoRoute {
 			out.Rule.Text = missingRoute(b)
 		}
 		blocks = append(blocks, out)
 	}
 	return blocks
+}
+
+func ruleOf(r *report.Report, ref ruleset.RuleRef, text string) terminal.Rule {
+	return terminal.Rule{Backend: string(toolName(r, ref.Table)), Table: ref.Table.Name, Chain: ref.Chain, Text: text}
 }
 
 // originFlag spells an origin as --from takes it.
@@ -80,7 +78,8 @@ func Block(r *report.Report, b compare.Block) string {
 	var why string
 	switch packets := stoppedPackets(&b.Block, "they", "their replies"); b.Cause {
 	case service.CauseFirewall:
-		why = packets + " are stopped by the firewall's " + ruleName(r, b.Rule)
+		owner := cmp.Or(string(remedy.FirewallOf(&r.Families[inet.FamilyOf(b.Example.Addr)], b.Rule)), "the firewall")
+		why = packets + " are stopped by " + owner + "'s " + ruleName(r, b.Rule)
 	case service.CauseUntracked:
 		b.Reply = b.Reply || !b.ToFrontend // a zone lets the first packet be translated, and hides that from the reply
 		why = packets + " are not translated, because of NOTRACK or a conntrack zone in " + ruleName(r, b.Rule)

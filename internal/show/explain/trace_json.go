@@ -73,10 +73,7 @@ func WriteTraceJSON(ctx context.Context, w io.Writer, all *follow.Traces, rules 
 			out.Traces = append(out.Traces, words.item(t))
 		}
 	}
-	e := json.NewEncoder(w)
-	e.SetIndent("", "  ")
-	e.SetEscapeHTML(false) // so that a rule reads as its tool prints it
-	return e.Encode(out)
+	return WriteAsJSON(w, out)
 }
 
 func (w *traceWords) item(t *follow.Trace) traceItem {
@@ -142,4 +139,12 @@ func verdictWord(v service.Verdicts) string {
 	return map[service.Verdicts]string{
 		service.Forward: "forward", service.Reject: "reject", service.Drop: "drop", service.Pass: "none", 0: "unknown",
 	}[v]
+}
+
+// WriteAsJSON writes the result of a command. It is not for a page, so a rule reads in it as its tool prints it.
+func WriteAsJSON(w io.Writer, result any) error {
+	e := json.NewEncoder(w)
+	e.SetIndent("", "  ")
+	e.SetEscapeHTML(false)
+	return e.Encode(result)
 }

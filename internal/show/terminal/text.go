@@ -24,9 +24,7 @@ func (p *Printer) Status(s *Status) {
 	for _, command := range s.Commands() {
 		p.Line("  %s", command)
 	}
-	for _, note := range s.Notes {
-		p.Line("Note: %s.", note)
-	}
+	p.Notes(s.Notes)
 }
 
 func (p *Printer) family(prefix string, f Family) {

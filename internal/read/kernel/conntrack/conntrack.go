@@ -19,8 +19,8 @@ import (
 const (
 	msgGet = 1
 
-	attrOriginal, attrReply = 1, 2 // in an entry
-	attrIP, attrProto       = 1, 2 // in a tuple
+	attrOriginal, attrReply, attrStatus = 1, 2, 3 // in an entry
+	attrIP, attrProto                   = 1, 2    // in a tuple
 
 	attrSrc4, attrDst4, attrSrc6, attrDst6 = 1, 2, 3, 4 // in attrIP
 	attrNumber, attrSrcPort, attrDstPort   = 1, 2, 3    // in attrProto
@@ -36,26 +36,34 @@ type Counts struct{ TCP, UDP, SCTP, ICMP, Other, StaleUDP int }
 // Read makes one pass over the table. judge may be nil. It returns
 // [source.ErrAbsent] on a kernel without conntrack's netlink interface.
 func Read(ctx context.Context, judge Judge) (inet.PerFamily[Counts], error) {
+	var t tally
+	if err := dump(ctx, func() { t = tally{judge: judge} }, t.add); err != nil {
+		return inet.PerFamily[Counts]{}, err
+	}
+	return t.counts, nil
+}
+
+// dump gives add each entry. It calls begin first, and again whenever it has to start over.
+func dump(ctx context.Context, begin func(), add func(nfnl.Message) error) error {
 	conn, err := nfnl.Dial(ctx)
 	if err != nil {
-		return inet.PerFamily[Counts]{}, err
+		return err
 	}
 	defer conn.Close()
 
 	// One dump for both families: the kernel walks the whole table for each.
 	request := nfnl.Request{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: msgGet, Family: unix.AF_UNSPEC}
-	var t tally
 	err = nlsock.Retry(func() error {
-		t = tally{judge: judge}
-		return conn.Dump(request, t.add)
+		begin()
+		return conn.Dump(request, add)
 	})
 	if errors.Is(err, unix.EINVAL) {
 		err = source.ErrAbsent
 	}
 	if err != nil {
-		return inet.PerFamily[Counts]{}, fmt.Errorf("read conntrack: %w", err)
+		return fmt.Errorf("read conntrack: %w", err)
 	}
-	return t.counts, nil
+	return nil
 }
 
 type tally struct {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/judge/dataplane"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kernel/host"
@@ -73,10 +74,35 @@ func (p *Poller) read(ctx context.Context, s ruleset.Snapshot) (ruleset.Snapshot
 	return s, err
 }
 
+// isLoaded looks for the module, since asking generic netlink for IPVS would load it.
+func isLoaded() bool {
+	_, err := os.Stat("/proc/net/ip_vs")
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// List returns every program's virtual servers. One that goes by a firewall mark is the zero frontend.
+// It returns [source.ErrAbsent] unless the module is loaded.
+func List(ctx context.Context) (servers []service.Frontend, err error) {
+	if !isLoaded() {
+		return nil, source.ErrAbsent
+	}
+	ctx, cancel := context.WithTimeout(ctx, deadline)
+	defer cancel()
+	_, all, err := (&serverReader{dial: dial}).list(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("read IPVS: %w", err)
+	}
+	for _, s := range all {
+		if servers = append(servers, service.Frontend{}); s.FWMark == 0 {
+			servers[len(servers)-1] = service.Frontend{Addr: s.Address, Port: s.Port, Protocol: inet.Protocol(s.Protocol)}
+		}
+	}
+	return servers, nil
+}
+
 // tables returns one table for each family, or none outside IPVS mode.
 func (p *Poller) tables(ctx context.Context, previous []*ruleset.Table) ([]*ruleset.Table, error) {
-	// Asking generic netlink for IPVS would load the module.
-	if _, err := os.Stat("/proc/net/ip_vs"); errors.Is(err, fs.ErrNotExist) {
+	if !isLoaded() {
 		return nil, fmt.Errorf("IPVS: %w", source.ErrAbsent)
 	}
 	// Without kube-proxy's device, IPVS is some other program's.

@@ -39,18 +39,26 @@ func keyOf(s ipvs.Service) ruleset.Key {
 	return ruleset.Key{Dst: s.Address, Protocol: inet.Protocol(s.Protocol), Port: s.Port}
 }
 
-func (r *serverReader) read(ctx context.Context) ([]VirtualServer, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
+// list returns the virtual servers, and a client that lasts until ctx ends.
+func (r *serverReader) list(ctx context.Context) (client, []ipvs.ServiceExtended, error) {
 	c, err := r.dial(ctx)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	// The library has no deadline, but closing its socket ends a request.
 	context.AfterFunc(ctx, func() { _ = c.Close() })
-
 	services, err := c.Services()
-	if err != nil && !errors.Is(err, os.ErrNotExist) {
+	if errors.Is(err, os.ErrNotExist) {
+		err = nil
+	}
+	return c, services, err
+}
+
+func (r *serverReader) read(ctx context.Context) ([]VirtualServer, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	c, services, err := r.list(ctx)
+	if err != nil {
 		return nil, err
 	}
 	found := make(map[ruleset.Key]ipvs.Service, len(services))

@@ -294,7 +294,9 @@ func reset[K comparable, V any](m map[K]V) map[K]V {
 // freeze returns the table in its published form, the same value while nothing changes.
 func (t *table) freeze() *ruleset.Table {
 	if t.changed {
-		t.previous = &ruleset.Table{ID: t.id, Dormant: t.dormant, Chains: t.chains.Freeze(), Sets: t.sets.Freeze()}
+		t.previous = &ruleset.Table{
+			ID: t.id, Dormant: t.dormant, Owned: t.owned, Chains: t.chains.Freeze(), Sets: t.sets.Freeze(),
+		}
 		t.changed = false
 	}
 	return t.previous
