@@ -68,6 +68,9 @@ func (m *move) prepare() {
 			return !m.family.Has(p.Addr())
 		})
 	}
+	// A healthCheckNodePort listens where NodePorts are served.
+	listensNow := nodePortAddrs{all: !restricts(m.config, m.family), some: before.Site.NodePortAddrs}
+	before.HealthPorts, after.HealthPorts = listensNow.spread(&before), m.nodePorts.spread(&before)
 	m.After = &after
 	m.cleanUp()
 	after.Tables = append(after.Tables, m.model(m.claims()))
@@ -145,20 +148,39 @@ type nodePortAddrs struct {
 	localhostTCP bool
 }
 
+// restricts reports whether nodePortAddresses leaves out some addresses of a family.
+func restricts(config *service.ProxyConfig, f inet.Family) bool {
+	cidrs := slices.DeleteFunc(slices.Clone(config.NodePortCIDRs), func(p netip.Prefix) bool { return !f.Has(p.Addr()) })
+	isAll := func(p netip.Prefix) bool { return p.Bits() == 0 }
+	return (config.NodePortPrimary || len(cidrs) > 0) && !slices.ContainsFunc(cidrs, isAll)
+}
+
+// nodePortAddrsOf returns those of nftables mode.
 func nodePortAddrsOf(config *service.ProxyConfig, site service.Site, v service.Version) nodePortAddrs {
-	var n nodePortAddrs
-	restricts := config.NodePortPrimary || len(config.NodePortCIDRs) == 0 || v.Minor == 30
-	for _, p := range config.NodePortCIDRs {
-		ours := site.Family.Has(p.Addr())
-		n.all, restricts = n.all || ours && p.Bits() == 0, restricts || ours
-		n.localhostTCP = n.localhostTCP || p.Addr().IsLoopback()
-	}
+	// It takes the primary address where nothing is listed, and 1.30 also where nothing of the family is.
+	listed := slices.ContainsFunc(config.NodePortCIDRs, func(p netip.Prefix) bool { return v.Minor != 30 || site.Family.Has(p.Addr()) })
+	hasLoopback := slices.ContainsFunc(config.NodePortCIDRs, func(p netip.Prefix) bool { return p.Addr().IsLoopback() })
 	on, named := config.FeatureGates[localhostGate]
-	n.localhostTCP = n.localhostTCP && (on || !named && v.Minor >= 38)
-	n.all, n.some = n.all || !restricts, slices.Concat(site.NodePortAddrs, site.Unserved)
-	return n
+	return nodePortAddrs{
+		all: listed && !restricts(config, site.Family), some: slices.Concat(site.NodePortAddrs, site.Unserved),
+		localhostTCP: hasLoopback && (on || !named && v.Minor >= 38),
+	}
 }
 
 func (n nodePortAddrs) has(a netip.Addr) bool {
 	return n.all && !a.IsLoopback() || slices.Contains(n.some, a)
+}
+
+// spread returns a state's healthCheckNodePorts at each of the addresses.
+func (n nodePortAddrs) spread(s *whatif.State) (ports []compare.Route) {
+	addrs := append(s.Host.Addresses(), s.Site.NodeAddr)
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	for _, a := range slices.Compact(addrs) {
+		for _, port := range s.HealthPorts {
+			if port.Frontend.Addr = a; s.Site.Family.Has(a) && n.has(a) {
+				ports = append(ports, port)
+			}
+		}
+	}
+	return ports
 }

@@ -96,12 +96,6 @@ func (m *move) lostAddresses(lost []whatif.Change) (findings []Finding) {
 	slices.SortFunc(addrs, netip.Addr.Compare)
 	for _, a := range addrs {
 		c := byAddress[a]
-		// A healthCheckNodePort listens only where NodePorts are served.
-		for _, port := range m.Before.HealthPorts {
-			if port.Frontend.Addr = a; !a.IsLoopback() {
-				c.Targets = append(c.Targets, whatif.Target{Frontend: port.Frontend, Owner: port.Owner, Use: whatif.ToHealthCheck})
-			}
-		}
 		c.Targets = whatif.Distinct(c.Targets)
 		f := Finding{Kind: NodePortAddress, Effect: Changes, Family: &m.family, Change: c, Rule: m.old.NodePortRule()}
 		f.Use, f.Settings = m.useOf(c.Targets), onEveryAddress()

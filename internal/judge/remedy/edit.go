@@ -179,7 +179,7 @@ func (e accept) commands(w *Writer) []string {
 	if !ok {
 		return nil
 	}
-	rule := shell.Command(fmt.Sprintf("%s accept comment %q", e.nft(w.Family), label))
+	rule := shell.Command(fmt.Sprintf("%s accept comment %q", e.nft(table.ID, w.Family), label))
 	add := fmt.Sprintf("nft add rule %s %s", chain, rule)
 	if e.stop.Position > 0 {
 		add = fmt.Sprintf("{ %s && nft insert rule %s handle %d %s; }", nftHasRule(chain, text, e.stop), chain, e.stop.Handle, rule)

@@ -3,6 +3,7 @@ package remedy
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -73,10 +74,13 @@ func (m match) iptables() []string {
 	return words
 }
 
-// nft names the family, since the table may serve both.
-func (m match) nft(f inet.Family) string {
+// nft names the family in a table that serves both. nft refuses that in any other.
+func (m match) nft(table ruleset.TableID, f inet.Family) string {
 	_, words := m.words()
-	return "meta nfproto " + strings.ToLower(f.String()) + " " + strings.Join(words, " ")
+	if table.Dual {
+		words = slices.Insert(words, 0, "meta nfproto "+strings.ToLower(f.String()))
+	}
+	return strings.Join(words, " ")
 }
 
 // rule reads the rule back from iptables' words, so that what is tried out is what is printed.
@@ -93,5 +97,5 @@ func (m match) rule(f inet.Family) ruleset.Rule {
 
 // label is the new rule's comment. It differs for each rule, and needs no quoting.
 func (m match) label(f inet.Family, stop ruleset.RuleRef) string {
-	return fmt.Sprintf("proxyhealth-%08x", uint32(xxhash.Sum64String(m.nft(f))+stop.Sum))
+	return fmt.Sprintf("proxyhealth-%08x", uint32(xxhash.Sum64String(m.nft(stop.Table, f))+stop.Sum))
 }

@@ -35,6 +35,8 @@ type Target struct {
 	routes [2]*compare.Route
 	// apiChanged is set when the API calls for something else of it now.
 	apiChanged bool
+	// unheard is set for a healthCheckNodePort at an address on which kube-proxy no longer listens.
+	unheard bool
 }
 
 // Mismatch returns what is wrong with kube-proxy's rules for the target before, and after. Either may be nil.
@@ -83,10 +85,13 @@ func (c *comparison) serviceTargets() (targets []Target) {
 			targets = append(targets, t)
 		}
 	}
+	listening, stillCalledFor := map[service.Frontend]bool{}, map[uint16]bool{}
+	for _, port := range after.HealthPorts {
+		listening[port.Frontend], stillCalledFor[port.Frontend.Port] = true, true
+	}
 	for _, port := range before.HealthPorts {
-		same := func(r compare.Route) bool { return r.Frontend == port.Frontend }
-		if slices.ContainsFunc(after.HealthPorts, same) {
-			targets = append(targets, Target{Frontend: port.Frontend, Owner: port.Owner, Use: ToHealthCheck, OnNode: true})
+		if fe := port.Frontend; stillCalledFor[fe.Port] && slices.Contains(addrs, fe.Addr) {
+			targets = append(targets, Target{Frontend: fe, Owner: port.Owner, Use: ToHealthCheck, OnNode: true, unheard: !listening[fe]})
 		}
 	}
 	slices.SortFunc(targets, compareTargets)

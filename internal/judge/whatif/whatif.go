@@ -209,6 +209,9 @@ func (c *comparison) fatesOf(q question, readAll bool) (fates [2]trace.Fate) {
 		}
 		fates[i] = s.tracer.Fate(call, placesOf(target.routes[i]))
 	}
+	if target.unheard {
+		fates[1] = trace.Fate{Endings: []trace.Ending{{Status: trace.Stopped, Block: service.Block{Cause: service.CauseRefused}, Own: true}}}
+	}
 	return fates
 }
 

@@ -2,11 +2,17 @@ package e2e
 
 import (
 	"fmt"
+	"io"
 	"maps"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/node/inet"
@@ -90,8 +96,21 @@ func (f fates) String() string {
 	return strings.Join(words, "+")
 }
 
-// A census holds what really becomes of some flows.
-type census map[flow]fates
+// seen is what really becomes of a flow. servers lists, in order, those that answer.
+type seen struct {
+	fates
+	servers []netip.AddrPort
+}
+
+func (s seen) String() string { return fmt.Sprint(s.fates, s.servers) }
+
+// lacks reports whether some connections fail, and a server doesn't answer that does in another census.
+func (s seen) lacks(other seen) bool {
+	return s.fates&fails != 0 && slices.ContainsFunc(other.servers, func(a netip.AddrPort) bool { return !slices.Contains(s.servers, a) })
+}
+
+// A census holds that for some flows.
+type census map[flow]seen
 
 // takeCensus calls each flow until it has seen all its endpoints. It misses one in three once in 10^7 times.
 func takeCensus(t *testing.T, c *lab.Cluster, flows []flow) census {
@@ -99,12 +118,17 @@ func takeCensus(t *testing.T, c *lab.Cluster, flows []flow) census {
 	const enough = 40
 	all := census{}
 	for _, fl := range flows {
-		servers := map[netip.AddrPort]bool{}
-		for i := 0; i == 0 || i < enough && len(servers) < fl.endpoints && fl.service != "sticky"; i++ {
+		var s seen
+		// A client of "sticky" stays with one endpoint, and which that is tells nothing.
+		for i := 0; i == 0 || i < enough && len(s.servers) < fl.endpoints && fl.service != "sticky"; i++ {
 			r := c.Call(t, fl.Connection)
-			all[fl] |= fl.fateOf(r)
-			servers[r.Server] = true
+			fate := fl.fateOf(r)
+			if s.fates |= fate; fate != fails && fl.service != "sticky" && !slices.Contains(s.servers, r.Server) {
+				s.servers = append(s.servers, r.Server)
+			}
 		}
+		slices.SortFunc(s.servers, netip.AddrPort.Compare)
+		all[fl] = s
 	}
 	return all
 }
@@ -115,7 +139,7 @@ const stranger = 99
 func (f flow) fateOf(r lab.Result) fates {
 	forService := f.service != "" && r.Server.Port() != f.To.Port()
 	switch {
-	case r.Fate == lab.Opened && f.endpoints == 0 && f.service != "": // kube-proxy's own listener waits for a request
+	case r.Fate == lab.Opened && f.endpoints == 0 && f.service != "empty" && f.answersHTTP(): // a healthCheckNodePort
 		return arrives
 	case r.Fate != lab.Answered:
 		return fails
@@ -127,6 +151,28 @@ func (f flow) fateOf(r lab.Result) fates {
 		return diverted
 	}
 	return fails // the node itself answers a NodePort that no rule takes
+}
+
+// answersHTTP tells an open port from one that lets only the first packet in.
+func (f flow) answersHTTP() bool {
+	const patience = 3 * time.Second
+	dialer := net.Dialer{
+		Timeout: patience, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(f.Source, 0)),
+		Control: func(_, _ string, c syscall.RawConn) error {
+			return c.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_FREEBIND, 1) })
+		},
+	}
+	return f.service != "" && nil == f.From.Do(func() error {
+		conn, err := dialer.Dial("tcp", f.To.String())
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		_ = conn.SetDeadline(time.Now().Add(patience))
+		_, _ = io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n")
+		_, err = conn.Read(make([]byte, 1))
+		return err
+	})
 }
 
 // A claim says that some of an origin's connections to a Service are lost, or gained. Other traffic has no service.
@@ -155,8 +201,8 @@ func (before census) changesTo(after census) claims {
 		if fl.kind == toLocalhost || fl.kind == toSecondAddress {
 			c.from, c.way = "", fl.kind
 		}
-		lost := was&^is&^fails != 0 || is&^was&fails != 0
-		if c.gained = !lost; was != is {
+		lost := was.fates&^is.fates&^fails != 0 || is.fates&^was.fates&fails != 0 || is.lacks(was)
+		if c.gained = !lost; lost || was.fates != is.fates || was.lacks(is) {
 			all[c] = append(all[c], fmt.Sprintf("%v: was %v, is %v", fl, was, is))
 		}
 	}

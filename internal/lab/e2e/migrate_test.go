@@ -128,7 +128,16 @@ func addClaims(all claims, c claim, of *terminal.Connections) {
 }
 
 // agreement counts the claims that were compared with real connections.
-type agreement struct{ flows, agreed, undecided int }
+type agreement struct{ moves, flows, agreed, undecided int }
+
+func (a *agreement) add(b agreement) {
+	*a = agreement{a.moves + b.moves, a.flows + b.flows, a.agreed + b.agreed, a.undecided + b.undecided}
+}
+
+func (a agreement) String() string {
+	return fmt.Sprintf("%d moves, with %d flows in all: %d changes were predicted, and %d were called undecided",
+		a.moves, a.flows, a.agreed, a.undecided)
+}
 
 // judge requires that exactly what was predicted has happened.
 func judge(t *testing.T, predicted, real claims, undecided []terminal.Connections, document string) agreement {
@@ -191,11 +200,11 @@ func (mg migration) run(t *testing.T, c *lab.Cluster) agreement {
 	m.before = takeCensus(t, c, m.flows)
 	m.switchMode(t)
 	real, predicted := m.before.changesTo(takeCensus(t, c, m.flows)), predictions(&p)
-	if slices.ContainsFunc(p.Findings, func(f terminal.PreflightFinding) bool { return f.Severity == "breaks" && f.Family == "" }) {
+	if slices.ContainsFunc(p.Findings, func(f terminal.PreflightFinding) bool { return f.Severity == "breaks" && f.Cause == "setting" }) {
 		real, predicted = nil, nil // the whole node was said to break, which the migration's own function checks
 	}
 	result := judge(t, predicted, real, p.Undecided, document)
-	if result.flows = len(m.flows); mg.then != nil {
+	if result.moves, result.flows = 1, len(m.flows); mg.then != nil {
 		mg.then(t, m)
 	}
 	hasRemedy := func(f terminal.PreflightFinding) bool {
@@ -316,10 +325,9 @@ func runMigrations(t *testing.T, migrations []migration) {
 	together(t, runs)
 	var sum agreement
 	for _, r := range results {
-		sum = agreement{sum.flows + r.flows, sum.agreed + r.agreed, sum.undecided + r.undecided}
+		sum.add(r)
 	}
-	t.Logf("%d moves, with %d flows in all: %d changes were predicted, and %d were called undecided",
-		len(migrations), sum.flows, sum.agreed, sum.undecided)
+	t.Log(sum)
 }
 
 // TestMigrations asks preflight, really moves kube-proxy to nftables mode, and compares every connection.
