@@ -160,3 +160,35 @@ func (p *plugin) snapshot() *cobra.Command {
 	})
 	return cmd
 }
+
+func (p *plugin) preflight() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "preflight [NODE...] [-l selector]",
+		Short: "Which nodes are ready for kube-proxy's nftables mode, and why the others are not",
+		Long: "Asks each node what would break if kube-proxy moved to nftables mode, and groups those with the same findings.\n" +
+			"Exits 0 if all are ready, 1 if something would break on any, and otherwise 2 if it can't tell for some.",
+	}
+	output := addFormat(cmd)
+	selector := cmd.Flags().StringP("selector", "l", "", "Label selector for the nodes")
+	mode := cmd.Flags().String("to-mode", fleet.ToMode, "The mode to ask about")
+	limit := cmd.Flags().Int("concurrency", 10, "How many nodes work at once. Each lists the cluster's Services and EndpointSlices")
+	cmd.RunE = p.withClient(func(c *fleet.Client, nodes []string) error {
+		switch {
+		case *mode != fleet.ToMode:
+			return fmt.Errorf("--to-mode: %q is not %s, the only mode that preflight knows", *mode, fleet.ToMode)
+		case *limit < 1:
+			return errors.New("--concurrency must be at least 1")
+		}
+		progress, erase := p.progress()
+		r, err := c.Preflight(cmd.Context(), fleet.Selection{Names: nodes, Selector: *selector}, *limit, progress)
+		erase()
+		if err != nil {
+			return err
+		}
+		if p.code = r.ExitCode(); output.isJSON() {
+			return fleet.WriteJSON(p.Out, r)
+		}
+		return r.WriteText(p.Out)
+	})
+	return cmd
+}

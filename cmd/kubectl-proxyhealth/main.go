@@ -55,7 +55,7 @@ func run(ctx context.Context, args []string, streams genericiooptions.IOStreams)
 	p.flags.AddFlags(root.PersistentFlags())
 	root.PersistentFlags().Lookup("namespace").Usage = "Namespace of the exporters' pods. " +
 		"Default: all, or kube-system if you may not list pods in all"
-	root.AddCommand(p.status(), p.explain(), p.trace(), p.snapshot())
+	root.AddCommand(p.status(), p.explain(), p.trace(), p.snapshot(), p.preflight())
 	root.SetArgs(args)
 	root.SetOut(p.Out)
 	root.SetErr(p.ErrOut)

@@ -153,6 +153,11 @@ func testFleet(t *testing.T, c *cluster) {
 	c.plugin(t, "status", "--no-headers", "good-2", "-n", "kube-system").expect(t, 2, "good-2 .* no exporter .*")
 	c.plugin(t, "status", "--no-headers", "good-1", "typo", "windows").expect(t, 2,
 		"typo .* the cluster has no node of this name", "windows .* not a Linux node", "good-1 .*")
+	c.plugin(t, "preflight", "bare", "tenant", "crashing", "good-1").expect(t, 2, // which has no kubelet
+		"0 nodes are ready for nftables mode; 4 gave no answer.",
+		"", `No answer: 2 nodes \(bare, tenant\)`, " no exporter runs on this node",
+		"", `No answer: 1 node \(good-1\)`, " create pods/exec: .*",
+		"", `No answer: 1 node \(crashing\)`, " .*CrashLoopBackOff")
 	c.plugin(t, "explain", "crashing").fails(t, "CrashLoopBackOff")
 }
 
@@ -228,6 +233,7 @@ func testRights(t *testing.T, c *cluster) {
 	says(lack+"get secrets/login"+here, "status", "locked")
 	says(lack+"create pods/portforward"+here, "explain", "open")
 	says(lack+"create pods/exec"+here, "trace", "open", "--to", "shop/cart")
+	says(lack+"create pods/exec"+here, "preflight", "open", "locked")
 
 	dir := t.TempDir()
 	says(lack+"create pods/exec"+here, "snapshot", "open", "--file", filepath.Join(dir, "snapshot.tgz"))
@@ -238,17 +244,19 @@ func testRights(t *testing.T, c *cluster) {
 
 func testBadInput(t *testing.T, c *cluster) {
 	for args, want := range map[string]string{
-		"status -o yaml":          "must be one of text, json, wide",
-		"status -l a=(":           "--selector",
-		"status -l pool=none":     "no Linux node matches",
-		"status --token=wrong":    "Unauthorized",
-		"status --context=absent": `context "absent" does not exist`,
-		"explain":                 "give one node",
-		"explain a b":             "give one node",
-		"explain nowhere":         `no exporter runs on a node named "nowhere"`,
-		"trace a":                 `"to" not set`,
-		"snapshot a":              "give --file",
-		"stats":                   "unknown command",
+		"status -o yaml":            "must be one of text, json, wide",
+		"status -l a=(":             "--selector",
+		"status -l pool=none":       "no Linux node matches",
+		"status --token=wrong":      "Unauthorized",
+		"status --context=absent":   `context "absent" does not exist`,
+		"explain":                   "give one node",
+		"explain a b":               "give one node",
+		"explain nowhere":           `no exporter runs on a node named "nowhere"`,
+		"trace a":                   `"to" not set`,
+		"snapshot a":                "give --file",
+		"preflight --to-mode=ipvs":  `"ipvs" is not nftables`,
+		"preflight --concurrency=0": "at least 1",
+		"stats":                     "unknown command",
 	} {
 		c.plugin(t, strings.Fields(args)...).fails(t, want)
 	}

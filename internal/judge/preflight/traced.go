@@ -65,7 +65,7 @@ func (m *move) findingOf(c *whatif.Change) Finding {
 			f.Kind = HealthCheckClosed
 		}
 		f.Firewall = remedy.FirewallOf(&m.Report.Families[m.family], f.Rule)
-	case blamed.Own && blamed.Rule.Chain == dataplane.RangeGuardChain:
+	case blamed.Own && blamed.Rule.Chain == dataplane.RangeGuardChain && c.Targets[0].Use == whatif.ForOther:
 		f.Kind = ServiceRange
 	case blamed.Own:
 		f.Kind = TrafficPolicy

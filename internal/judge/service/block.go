@@ -42,7 +42,7 @@ const (
 	CauseUntranslated Cause = "untranslated"
 	// CauseUnwantedEndpoint is one that is sent to an address which the API doesn't list.
 	CauseUnwantedEndpoint Cause = "unwanted_endpoint"
-	// CauseUnmasqueraded is one from outside that leaves for another node as it came, so that its reply won't return.
+	// CauseUnmasqueraded is one that leaves for another node as it came, so that its reply won't return.
 	CauseUnmasqueraded Cause = "unmasqueraded"
 )
 

@@ -136,8 +136,7 @@ func (v *view) endingOf(
 		blame(service.CauseUntranslated, t.prevented)
 	case place == NoEndpoint && t.dnat != nil && stepOwner(t.dnat).isProxy():
 		blame(service.CauseUnwantedEndpoint, t.dnat)
-	case v.origin == service.FromOutside && !f.Masqueraded && v.isOnAnotherNode(f, place):
-		// The evaluator has a server answer by the way that it was reached. This one would answer the client itself.
+	case v.isAnsweredElsewhere(f) && v.isOnAnotherNode(f, place):
 		if blame(service.CauseUnmasqueraded, t.prevented); place == NoEndpoint {
 			blame(service.CauseUnmasqueraded, t.dnat)
 		}
@@ -168,6 +167,13 @@ func (v *view) describeStop(e *Ending, r *netfilter.Result, at netfilter.StepInd
 	for s := range callers(r, r.Steps[at].Caller) {
 		e.Via = append(e.Via, s.Ref())
 	}
+}
+
+// isAnsweredElsewhere reports whether another node's reply to the client would not come back through this one, which
+// the evaluator takes for granted. In IPVS mode the node may call a Service from that Service's address, which all hold.
+func (v *view) isAnsweredElsewhere(f *netfilter.Fate) bool {
+	fromService := v.origin == service.FromNode && f.Client.Addr == v.to.Addr && v.isBound(v.to.Addr)
+	return !f.Masqueraded && (v.origin == service.FromOutside || fromService)
 }
 
 func (v *view) isOnAnotherNode(f *netfilter.Fate, place Place) bool {

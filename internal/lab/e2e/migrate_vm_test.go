@@ -57,7 +57,7 @@ func ipvsMigrations() []migration {
 		setup: func(t *testing.T, n *node, f inet.Family) {
 			runIP(t, n.Namespace, f, "route add blackhole {services}")
 		},
-		code: 1, breaks: "no_route traffic_policy", says: []string{"Add a route"},
+		code: 1, breaks: "no_route", says: []string{"Add a route"},
 	}, {
 		name: "iptables with a jump to KUBE-MARK-MASQ", proxy: lab.ProxyOptions{Backend: lab.IPTablesNFT}, long: true,
 		setup: inTurn(hostPortMarkedByProxy, otherVirtualServer), inUse: callsToHostPort,

@@ -1,9 +1,9 @@
 package e2e
 
 import (
+	"embed"
 	"fmt"
 	"maps"
-	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -166,11 +166,16 @@ func (n *node) iptablesBackend() lab.Backend {
 	return lab.IPTablesNFT
 }
 
+// The virtual machine has no working directory to read them from.
+//
+//go:embed testdata/neighbours
+var neighbourFiles embed.FS
+
 // install loads files from testdata/neighbours, each with the tool that its extension names.
 func (n *node) install(t *testing.T, f inet.Family, files ...string) {
 	t.Helper()
 	for _, name := range files {
-		text, err := os.ReadFile(filepath.Join("testdata", "neighbours", name))
+		text, err := neighbourFiles.ReadFile("testdata/neighbours/" + name)
 		must(t, err)
 		switch script := expand(f, string(text)); filepath.Ext(name) {
 		case ".ipset":

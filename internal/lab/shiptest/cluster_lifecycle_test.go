@@ -48,6 +48,7 @@ func TestClusterLifecycle(t *testing.T) {
 		c.checkPlugin(t, "")
 		c.sh(t, regexp.MustCompile(`kubectl .* check`).FindString(notes)+" | grep IPv6")
 	})
+	step(t, "preflight", c.checkPreflight)
 	step(t, "Fargate", c.checkFargate)
 	step(t, "rollouts", func(t *testing.T) {
 		c.checkQuietRollouts(t, pendingAlerts(), `max_over_time(proxyhealth_family_state{state="unknown"}[1h]) > 0`)

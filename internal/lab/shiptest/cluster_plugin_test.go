@@ -16,13 +16,13 @@ import (
 func (c cluster) createPluginUsers(t *testing.T) {
 	t.Helper()
 	c.sh(t, "kubectl create clusterrole list-nodes --verb=list --resource=nodes\n"+
-		"kubectl create clusterrolebinding list-nodes --clusterrole=list-nodes --user=status --user=status-password")
+		"kubectl create clusterrolebinding list-nodes --clusterrole=list-nodes --user=status --user=status-password --user=preflight")
 	for i, right := range []struct{ rule, users string }{
-		{"--verb=list --resource=pods", "status status-password explain explain-password exec"},
+		{"--verb=list --resource=pods", "status status-password explain explain-password exec preflight"},
 		{"--verb=get --resource=pods/proxy", "status"},
 		{"--verb=create --resource=pods/portforward", "status-password explain explain-password"},
 		{"--verb=get --resource=secrets --resource-name=" + authSecret, "status-password explain-password"},
-		{"--verb=create --resource=pods/exec", "exec"},
+		{"--verb=create --resource=pods/exec", "exec preflight"},
 	} {
 		c.sh(t, fmt.Sprintf("kubectl -n kube-system create role right-%d %s\n", i, right.rule)+
 			fmt.Sprintf("kubectl -n kube-system create rolebinding right-%d --role=right-%[1]d --user=%s\n",
@@ -79,7 +79,7 @@ func (c cluster) checkStatusAndExplain(t *testing.T, suffix string) {
 		"node-2: IPv4", "node-2: IPv6", "[healthy, iptables-nft, ")
 }
 
-// checkPlugin runs all four subcommands, each with the least rights.
+// checkPlugin runs every subcommand, each with the least rights.
 func (c cluster) checkPlugin(t *testing.T, suffix string) {
 	t.Helper()
 	c.checkStatusAndExplain(t, suffix)
@@ -97,6 +97,18 @@ func (c cluster) checkPlugin(t *testing.T, suffix string) {
 	c.expect(t, "kubectl proxyhealth trace node-2 --to default/web --as=exec", 0, endpoints...)
 	c.expect(t, "rm -f saved.tar.gz; kubectl proxyhealth snapshot node-2 --file saved.tar.gz --as=exec", 0)
 	c.expect(t, "proxyhealth_exporter check --snapshot saved.tar.gz", 0, "IPv4", "IPv6")
+	c.expect(t, "kubectl proxyhealth preflight --as=preflight", 0, "2 nodes are ready for nftables mode.")
+}
+
+// checkPreflight closes the forward hook of one node to all but what kube-proxy lets pass.
+func (c cluster) checkPreflight(t *testing.T) {
+	n := c.Nodes[1]
+	n.Run(t, "ip6tables-nft", "-P", "FORWARD", "DROP")
+	c.expect(t, "kubectl proxyhealth preflight --as=preflight", 1,
+		"1 node is ready for nftables mode; 1 is not ready, for 1 reason.", "Not ready: 1 node (node-2)", "IPv6", "[firewall]")
+	c.expect(t, "kubectl proxyhealth preflight node-2 --as=preflight", 1, "node-2 is not ready", "ip6tables-nft --wait")
+	n.Run(t, "ip6tables-nft", "-P", "FORWARD", "ACCEPT")
+	c.awaitHealthy(t)
 }
 
 func (c cluster) checkPluginOnPreviousRelease(t *testing.T) {
@@ -104,6 +116,7 @@ func (c cluster) checkPluginOnPreviousRelease(t *testing.T) {
 	c.checkStatusAndExplain(t, "")
 	c.expect(t, "kubectl proxyhealth trace node-2 --to default/web --as=exec", 2, "too old for trace")
 	c.expect(t, "kubectl proxyhealth snapshot node-2 --file old.tar.gz --as=exec", 2, "too old for snapshot")
+	c.expect(t, "kubectl proxyhealth preflight --as=preflight", 2, "0 nodes are ready", "2 gave no answer", "too old for preflight")
 	c.expect(t, "test ! -e old.tar.gz", 0)
 }
 

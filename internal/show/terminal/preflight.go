@@ -60,6 +60,19 @@ type PreflightFinding struct {
 // IsMinor reports whether a node can be ready in spite of the finding.
 func (f *PreflightFinding) IsMinor() bool { return f.Severity == Changes && !f.MayBreak }
 
+// Commands returns the findings' remedies, each once.
+func (r *Preflight) Commands() []string {
+	commands := []string{}
+	for _, f := range r.Findings {
+		for _, command := range f.Remedy {
+			if !slices.Contains(commands, command) {
+				commands = append(commands, command)
+			}
+		}
+	}
+	return commands
+}
+
 // Preflight adds whether a node is ready, why, and what to do first.
 func (p *Printer) Preflight(r *Preflight) {
 	name, from := r.Node, ""
@@ -79,20 +92,16 @@ func (p *Printer) Preflight(r *Preflight) {
 	default:
 		p.Line("%s is not ready to move%s to %s mode.", name, from, r.ToMode)
 	}
-	var advice, commands []string
+	var advice []string
 	for i := range r.Findings {
 		f := &r.Findings[i]
 		if p.PreflightFinding("", f); !f.IsMinor() && f.Advice != "" && !slices.Contains(advice, f.Advice) {
 			advice = append(advice, f.Advice)
 			p.Line("  %s", f.Advice)
 		}
-		for _, command := range f.Remedy {
-			if !slices.Contains(commands, command) {
-				commands = append(commands, command)
-			}
-		}
 	}
 	p.Undecided("", r.Undecided)
+	commands := r.Commands()
 	if len(commands) > 0 {
 		p.Line("# As root on the node, before the move. Until then they change nothing:")
 	}

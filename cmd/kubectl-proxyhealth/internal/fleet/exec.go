@@ -55,13 +55,18 @@ func (b *boundedBuffer) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// run runs one of the exporter's commands in its container. That gives it the serving exporter's environment, and the
-// flags are passed on here.
+// run is runIn for the exporter of a node.
 func (c *Client) run(ctx context.Context, node string, args ...string) (outcome, error) {
 	e, err := c.running(ctx, node)
 	if err != nil {
 		return outcome{}, err
 	}
+	return c.runIn(ctx, e, maxOutput, args...)
+}
+
+// runIn runs one of the exporter's commands in its container, and takes up to limit bytes of output. The container gives
+// it the serving exporter's environment, and the flags are passed on here.
+func (c *Client) runIn(ctx context.Context, e *exporter, limit int, args ...string) (outcome, error) {
 	req := c.api.Post().Namespace(e.namespace).Resource("pods").Name(e.pod).SubResource("exec").
 		Param("container", e.container).Param(corev1.StreamTypeStdout, "true").Param(corev1.StreamTypeStderr, "true")
 	for _, word := range slices.Concat([]string{e.program}, args, e.flags) {
@@ -81,14 +86,14 @@ func (c *Client) run(ctx context.Context, node string, args ...string) (outcome,
 	}
 	ctx, cancel := c.within(ctx, execTimeout)
 	defer cancel()
-	stdout, stderr := boundedBuffer{limit: maxOutput}, boundedBuffer{limit: maxMessages}
+	stdout, stderr := boundedBuffer{limit: limit}, boundedBuffer{limit: maxMessages}
 	err = executor.StreamWithContext(ctx, remotecommand.StreamOptions{Stdout: &stdout, Stderr: &stderr})
 	exit, exited := errors.AsType[exec.CodeExitError](err)
 	switch {
 	case err != nil && !exited:
 		return outcome{}, cause(ctx, right{"create", "pods/exec", e.namespace}.explain(err))
 	case stdout.full:
-		return outcome{}, fmt.Errorf("the node sent more than %d MiB", maxOutput>>20)
+		return outcome{}, fmt.Errorf("the node sent more than %d MiB", limit>>20)
 	}
 	return outcome{exit.Code, stdout.data, stderr.data}, nil
 }

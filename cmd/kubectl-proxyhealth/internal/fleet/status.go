@@ -6,9 +6,6 @@ import (
 	"encoding/json"
 	"net/http"
 	"slices"
-	"sync"
-
-	"golang.org/x/sync/errgroup"
 )
 
 const (
@@ -46,29 +43,9 @@ func (c *Client) Status(ctx context.Context, s Selection, progress func(done, to
 	if err != nil {
 		return nil, err
 	}
-	asked := slices.DeleteFunc(slices.Clone(rows), func(n *Node) bool { return n.err != nil })
-	var (
-		asking errgroup.Group
-		mu     sync.Mutex
-		done   int
-	)
-	asking.SetLimit(maxAsking)
-	for _, n := range asked {
-		asking.Go(func() error {
-			n.err = c.ask(ctx, n)
-			mu.Lock()
-			defer mu.Unlock()
-			done++
-			progress(done, len(asked))
-			return nil
-		})
-	}
-	_ = asking.Wait() // a node's failure is its row
-	if ctx.Err() != nil {
-		return nil, context.Cause(ctx)
-	}
-	if len(asked) > 0 && !slices.ContainsFunc(asked, func(n *Node) bool { return !lacksRight(n.err) }) {
-		return nil, asked[0].err
+	err = askEach(rows, maxAsking, progress, func(n *Node) error { return c.ask(ctx, n) })
+	if err = cmp.Or(context.Cause(ctx), err); err != nil {
+		return nil, err
 	}
 	return newStatus(rows), nil
 }
