@@ -17,10 +17,11 @@ import (
 func (p *planner) unblock() {
 	// One remedy serves all the blocks that firewalls cause for one origin, or that one setting causes.
 	// The firewalls come first, since a setting may bring them more traffic.
-	var origins [service.FromNode + 1][]string
-	for from := range origins {
-		if slices.ContainsFunc(p.f.Blocks, func(b compare.Block) bool { return isFirewallOf(b.Block, service.Origin(from)) }) {
-			origins[from] = p.openFirewalls(service.Origin(from))
+	// The outside follows the others, whose connections to an external address its accepts would let pass too.
+	origins := map[service.Origin][]string{}
+	for _, from := range []service.Origin{service.FromPod, service.FromNode, service.FromOutside} {
+		if slices.ContainsFunc(p.f.Blocks, func(b compare.Block) bool { return isFirewallOf(b.Block, from) }) {
+			origins[from] = p.openFirewalls(from)
 		}
 	}
 	settings := map[string][]string{}
@@ -61,7 +62,7 @@ func (p *planner) openFirewalls(from service.Origin) []string {
 	forwardsPods := false
 	needy := func(r whatif.Result) []whatif.Change {
 		forwardsPods = forwardsPods || slices.ContainsFunc(r.Stopped, func(c whatif.Change) bool {
-			return isBlocked(&c) && isForwardingOfPods(&c, &c.After) && !c.After.Discovery
+			return isBlocked(&c) && isForwardingOfPods(&c, &c.After)
 		})
 		return slices.DeleteFunc(slices.Clone(r.Stopped), func(c whatif.Change) bool {
 			return !isBlocked(&c) && (!forwardsPods || !isForwardingOfPods(&c, &c.After))

@@ -149,7 +149,7 @@ func (n *node) paste(commands []string) {
 
 // needsAPerson reports whether no command for a fault is sure to be harmless.
 func (fault fault) needsAPerson(f inet.Family) bool {
-	return fault.cause == "firewall" || fault.cause == "no_route" || fault.cause == "forwarding_off" && f == inet.IPv6
+	return fault.name == "REJECT ahead of the accepts" || fault.cause == "no_route" || fault.cause == "forwarding_off" && f == inet.IPv6
 }
 
 // recovered passes when nothing is stale or blocked, and no advice is given.

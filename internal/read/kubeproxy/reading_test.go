@@ -75,11 +75,15 @@ func TestEachVersion(t *testing.T) {
 			}
 			want := &service.ProxyConfig{
 				NodeName: "node-1", SyncPeriod: 45 * time.Second, DetectLocal: service.DetectClusterCIDR,
-				ClusterCIDRs: prefixes("10.244.0.0/16", "fd00:10:244::/56"),
+				ClusterCIDRs:  prefixes("10.244.0.0/16", "fd00:10:244::/56"),
+				MinSyncPeriod: 100 * time.Millisecond, MasqueradeBit: new(14), NFTablesMasqueradeBit: new(14),
 			}
 			switch {
+			case tc.minor == 25:
+				want.NFTablesMasqueradeBit = nil
 			case name == "1.30-nftables":
 				want.SyncPeriod, want.FeatureGates = 30*time.Second, map[string]bool{"NFTablesProxyMode": true}
+				want.MinSyncPeriod = time.Second
 			case mode == service.ModeNFTables:
 				want.NodePortCIDRs = prefixes("192.0.2.10/32", "2001:db8::10/128")
 			}
@@ -134,7 +138,10 @@ func TestDecodeConfigz(t *testing.T) {
 		{testdata(t, "1.36-nftables.configz"), "nftables", service.ProxyConfig{
 			NodeName: "node-a", SyncPeriod: 30 * time.Second, DetectLocal: service.DetectClusterCIDR,
 			ClusterCIDRs: prefixes("10.244.0.0/14", "fd00:244::/56"), NodePortPrimary: true,
+			MinSyncPeriod: time.Second, MasqueradeBit: new(14), NFTablesMasqueradeBit: new(14),
 		}},
+		{wrap(`{"mode":"ipvs","ipvs":{"scheduler":"lc","strictARP":true},"conntrack":{"tcpBeLiberal":true}}`), "ipvs",
+			service.ProxyConfig{DetectLocal: service.DetectClusterCIDR, Scheduler: "lc", StrictARP: true, TCPBeLiberal: true}},
 		{wrap(`{"mode":"ipvs","detectLocalMode":"NodeCIDR","ipvs":{"syncPeriod":"1m","excludeCIDRs":["010.1.2.3/8","x"]}}`), "ipvs",
 			service.ProxyConfig{SyncPeriod: time.Minute, DetectLocal: service.DetectNodeCIDR, ExcludeCIDRs: prefixes("10.0.0.0/8")}},
 		{wrap(`{"HostnameOverride":" Node-B ","IPTables":{"LocalhostNodePorts":false},"NodePortAddresses":["localhost","all"]}`), "iptables",

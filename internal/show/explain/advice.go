@@ -17,7 +17,7 @@ import (
 func advice(r *report.Report, f *report.Family, plan remedy.Plan) string {
 	var reasons []string
 	for _, p := range plan.Problems {
-		if reason := whyNoRestart(r, f, p); reason != "" && !slices.Contains(reasons, reason) {
+		if reason := whyNoRestart(r, f, p, plan); reason != "" && !slices.Contains(reasons, reason) {
 			reasons = append(reasons, reason)
 		}
 	}
@@ -40,7 +40,7 @@ func advice(r *report.Report, f *report.Family, plan remedy.Plan) string {
 	return fmt.Sprintf("Restarting kube-proxy %s: %s.", outlook, strings.Join(reasons, ". Also, "))
 }
 
-func whyNoRestart(r *report.Report, f *report.Family, p remedy.Problem) string {
+func whyNoRestart(r *report.Report, f *report.Family, p remedy.Problem, plan remedy.Plan) string {
 	switch p.Kind {
 	case remedy.KeptChains:
 		return "from 1.33 to 1.35 it leaves existing endpoint chains as they are, and some are damaged. " +
@@ -77,14 +77,21 @@ func whyNoRestart(r *report.Report, f *report.Family, p remedy.Problem) string {
 	case remedy.PortTaken:
 		return "another program listens on a healthCheckNodePort. Stop that program"
 	case remedy.Blocked:
+		if isFirewall(p) {
+			return firewallText(r, f, p, plan)
+		}
 		return unblockText(r, f, p)
 	case remedy.Rewrite:
 	}
 	return ""
 }
 
-// firewallText names the program whose firewall blocks, and gives its own setting.
-func firewallText(r *report.Report, f *report.Family, p remedy.Problem) string {
+func isFirewall(p remedy.Problem) bool {
+	return p.Block != nil && p.Block.Cause == service.CauseFirewall
+}
+
+// firewallText names the program whose firewall blocks, and gives its own settings for all such problems of the plan.
+func firewallText(r *report.Report, f *report.Family, p remedy.Problem, plan remedy.Plan) string {
 	text := cmp.Or(string(p.Firewall), "the node's firewall") + " stops the traffic. "
 	if p.HasCommand {
 		text += "The commands let what is blocked pass, behind the firewall's other rules"
@@ -92,11 +99,17 @@ func firewallText(r *report.Report, f *report.Family, p remedy.Problem) string {
 		text += "Decide which of the blocked connections should pass, and admit only those, behind any network policy, in the " +
 			"program that wrote the rule. Accepting all translated connections would also open ports that are closed on purpose"
 	}
-	stopped := closure{Block: p.Block.Block, family: f.IPFamily, stack: r.Host.Of(f.IPFamily)}
-	if f.Served != nil {
-		stopped.pods = remedy.PodRange(f.Served.Site)
+	var stopped []closure
+	for _, other := range plan.Problems {
+		if isFirewall(other) && other.Firewall == p.Firewall && other.HasCommand == p.HasCommand {
+			c := closure{Block: other.Block.Block, family: f.IPFamily, stack: r.Host.Of(f.IPFamily)}
+			if f.Served != nil {
+				c.pods = remedy.PodRange(f.Served.Site)
+			}
+			stopped = append(stopped, c)
+		}
 	}
-	if lasting := lastingSetting(p.Firewall, stopped, p.HasCommand); lasting != "" {
+	if lasting := lastingSetting(p.Firewall, p.HasCommand, stopped...); lasting != "" {
 		text += ". " + lasting
 	}
 	return text
@@ -104,8 +117,6 @@ func firewallText(r *report.Report, f *report.Family, p remedy.Problem) string {
 
 func unblockText(r *report.Report, f *report.Family, p remedy.Problem) string {
 	switch b := p.Block; {
-	case b.Cause == service.CauseFirewall:
-		return firewallText(r, f, p)
 	case b.Cause == service.CauseUntracked:
 		return "a rule keeps Service traffic from conntrack, and kube-proxy can't translate what isn't tracked. Decide " +
 			"which traffic the rule is meant for, and narrow it to that in the program that wrote it"

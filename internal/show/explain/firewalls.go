@@ -1,9 +1,10 @@
 package explain
 
 import (
-	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
+	"strings"
 
 	"proxyhealth_exporter/internal/judge/remedy"
 	"proxyhealth_exporter/internal/judge/service"
@@ -24,16 +25,25 @@ type closure struct {
 
 // lastingSetting says how to let some traffic pass in the program that a firewall is from, since
 // a command is lost when that reloads. hasCommand tells whether there is one.
-func lastingSetting(program remedy.Firewall, c closure, hasCommand bool) string {
+func lastingSetting(program remedy.Firewall, hasCommand bool, stopped ...closure) string {
+	each := func(setting func(closure) string) string {
+		var all []string
+		for _, c := range stopped {
+			if s := setting(c); !slices.Contains(all, s) {
+				all = append(all, s)
+			}
+		}
+		return strings.Join(all, "; and ")
+	}
 	lost := ""
 	if hasCommand {
 		lost = fmt.Sprintf("The commands are lost when %s reloads, or the node boots. ", program)
 	}
 	switch program {
 	case remedy.UFW:
-		return lost + "In ufw, the lasting setting is " + inUFW(c)
+		return lost + "In ufw, the lasting setting is " + each(inUFW)
 	case remedy.Firewalld:
-		return lost + "In firewalld, the lasting setting is `firewall-cmd " + inFirewalld(c) + "`, run once as it is and once with --permanent"
+		return lost + "In firewalld, the lasting setting is " + each(inFirewalld) + ", run once as it is and once with --permanent"
 	case remedy.Docker:
 		if hasCommand {
 			lost = "The commands are lost when the node boots. "
@@ -75,7 +85,6 @@ func (c closure) tunnelPort() uint16 {
 
 // inUFW follows ufw(8) and ufw-framework(8).
 func inUFW(c closure) string {
-	acrossBridge := fmt.Sprintf("`ufw route allow in on %[1]s out on %[1]s`", c.bridge())
 	switch forwards := c.Hook == ruleset.Forward; {
 	case c.tunnelPort() != 0:
 		return fmt.Sprintf("`ufw allow proto udp from NODE_RANGE to any port %d`, with the range that the other nodes are in", c.tunnelPort())
@@ -83,10 +92,9 @@ func inUFW(c closure) string {
 		return "`ufw allow from NODE_RANGE`, with the range that the other nodes are in"
 	case c.healthPort != 0:
 		return fmt.Sprintf("`ufw allow %d/tcp`, and the same for each other healthCheckNodePort", c.healthPort)
-	case c.Discovery && forwards:
-		return acrossBridge
 	case c.Origin == service.FromPod && forwards && c.family == inet.IPv6 && c.bridge() != "":
-		return fmt.Sprintf("`ufw route allow from %s`, and for neighbour discovery %s", c.podRange(), acrossBridge)
+		return fmt.Sprintf("`ufw route allow from %s`, and for neighbour discovery `ufw route allow in on %[2]s out on %[2]s`",
+			c.podRange(), c.bridge())
 	case c.Origin == service.FromPod && forwards:
 		return fmt.Sprintf("`ufw route allow from %s`", c.podRange())
 	case c.Origin == service.FromPod && c.Hook == ruleset.Input:
@@ -99,17 +107,18 @@ func inUFW(c closure) string {
 
 // inFirewalld follows firewall-cmd(1).
 func inFirewalld(c closure) string {
+	trust := func(option string) string { return "`firewall-cmd --zone=trusted " + option + "`" }
 	switch {
 	case c.tunnelPort() != 0:
-		return fmt.Sprintf("--add-port=%d/udp", c.tunnelPort())
+		return fmt.Sprintf("`firewall-cmd --add-port=%d/udp`", c.tunnelPort())
 	case c.Tunnel != "":
-		return "--zone=trusted --add-source=NODE_RANGE"
+		return trust("--add-source=NODE_RANGE")
 	case c.healthPort != 0:
-		return fmt.Sprintf("--add-port=%d/tcp", c.healthPort)
-	case c.Discovery:
-		return "--zone=trusted --add-interface=" + cmp.Or(c.bridge(), "INTERFACE")
+		return fmt.Sprintf("`firewall-cmd --add-port=%d/tcp`", c.healthPort)
+	case c.Origin == service.FromPod && c.family == inet.IPv6 && c.bridge() != "":
+		return trust("--add-source="+c.podRange()) + ", and for neighbour discovery " + trust("--add-interface="+c.bridge())
 	case c.Origin == service.FromPod:
-		return "--zone=trusted --add-source=" + c.podRange()
+		return trust("--add-source=" + c.podRange())
 	}
-	return "--zone=trusted --add-source=CLIENT_RANGE"
+	return trust("--add-source=CLIENT_RANGE")
 }

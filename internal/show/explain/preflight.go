@@ -222,7 +222,7 @@ func (w preflightWords) firewallAdvice(f *preflight.Finding) string {
 	if len(f.Commands) == 0 {
 		advice += ". No command is sure to let just the same pass, so decide what should"
 	}
-	if lasting := lastingSetting(f.Firewall, stopped, len(f.Commands) > 0); lasting != "" {
+	if lasting := lastingSetting(f.Firewall, len(f.Commands) > 0, stopped); lasting != "" {
 		advice += ". " + lasting
 	}
 	return advice
