@@ -68,7 +68,7 @@ func (m *move) model(claims []service.Claim) *ruleset.Table {
 	for _, c := range claims {
 		b.addFrontend(c.Frontend, c.Want)
 	}
-	for _, a := range m.nodePorts.some {
+	for _, a := range b.site.Listeners.Some {
 		b.put(nodeAddrsSet, byAddress(), service.Frontend{Addr: a}, nil)
 	}
 	b.addBaseChains()
@@ -120,7 +120,7 @@ func (b *modeller) addBaseChains() {
 	}
 	isNew := ruleset.StateIn{New: true}
 	onNode := []ruleset.Term{&ruleset.InSet{Lookup: lookup(nodeAddrsSet, byAddress())}}
-	if b.nodePorts.all {
+	if b.site.Listeners.All {
 		loopback := []string{"127.0.0.0/8", "::1/128"}[b.family]
 		onNode = []ruleset.Term{ruleset.AddrLocal{}, ruleset.NewAddrIn(netip.MustParsePrefix(loopback), ruleset.Dst, true)}
 	}

@@ -24,8 +24,6 @@ type move struct {
 	config *service.ProxyConfig
 	// old is the iptables ruleset of the old mode.
 	old dataplane.Installation
-	// nodePorts holds where nftables mode would serve them.
-	nodePorts nodePortAddrs
 	// jumps holds other programs' jumps to the old mode's chains.
 	jumps []jump
 }
@@ -55,7 +53,6 @@ func (m *move) prepare() {
 		facts.Node.Addresses = []netip.Addr{before.Site.NodeAddr}
 	}
 	site := service.NewSite(m.family, service.ModeNFTables, facts, nil)
-	m.nodePorts = nodePortAddrsOf(m.config, site, proxy.Version)
 	// NodePorts stay listed where they are now, so that it shows if they are no longer served there.
 	site.NodePortAddrs, site.Local = before.Site.NodePortAddrs[:min(len(before.Site.NodePortAddrs), 1)], before.Site.Local
 	before.Site.Pods, before.Site.PodCIDRs, before.Site.ClusterCIDRs = site.Pods, site.PodCIDRs, site.ClusterCIDRs
@@ -68,9 +65,6 @@ func (m *move) prepare() {
 			return !m.family.Has(p.Addr())
 		})
 	}
-	// A healthCheckNodePort listens where NodePorts are served.
-	listensNow := nodePortAddrs{all: !restricts(m.config, m.family), some: before.Site.NodePortAddrs}
-	before.HealthPorts, after.HealthPorts = listensNow.spread(&before), m.nodePorts.spread(&before)
 	m.After = &after
 	m.cleanUp()
 	after.Tables = append(after.Tables, m.model(m.claims()))
@@ -137,50 +131,4 @@ func (m *move) inTheOtherOrder() *whatif.State {
 		other.Tables[last] = other.Tables[last].With(&chain)
 	}
 	return &other
-}
-
-// nodePortAddrs is the addresses on which NodePorts are served.
-type nodePortAddrs struct {
-	// all stands for every address of the node's but loopback.
-	all  bool
-	some []netip.Addr
-	// localhostTCP is set where kube-proxy itself listens on loopback, as it can from 1.37.
-	localhostTCP bool
-}
-
-// restricts reports whether nodePortAddresses leaves out some addresses of a family.
-func restricts(config *service.ProxyConfig, f inet.Family) bool {
-	cidrs := slices.DeleteFunc(slices.Clone(config.NodePortCIDRs), func(p netip.Prefix) bool { return !f.Has(p.Addr()) })
-	isAll := func(p netip.Prefix) bool { return p.Bits() == 0 }
-	return (config.NodePortPrimary || len(cidrs) > 0) && !slices.ContainsFunc(cidrs, isAll)
-}
-
-// nodePortAddrsOf returns those of nftables mode.
-func nodePortAddrsOf(config *service.ProxyConfig, site service.Site, v service.Version) nodePortAddrs {
-	// It takes the primary address where nothing is listed, and 1.30 also where nothing of the family is.
-	listed := slices.ContainsFunc(config.NodePortCIDRs, func(p netip.Prefix) bool { return v.Minor != 30 || site.Family.Has(p.Addr()) })
-	hasLoopback := slices.ContainsFunc(config.NodePortCIDRs, func(p netip.Prefix) bool { return p.Addr().IsLoopback() })
-	on, named := config.FeatureGates[localhostGate]
-	return nodePortAddrs{
-		all: listed && !restricts(config, site.Family), some: slices.Concat(site.NodePortAddrs, site.Unserved),
-		localhostTCP: hasLoopback && (on || !named && v.Minor >= 38),
-	}
-}
-
-func (n nodePortAddrs) has(a netip.Addr) bool {
-	return n.all && !a.IsLoopback() || slices.Contains(n.some, a)
-}
-
-// spread returns a state's healthCheckNodePorts at each of the addresses.
-func (n nodePortAddrs) spread(s *whatif.State) (ports []compare.Route) {
-	addrs := append(s.Host.Addresses(), s.Site.NodeAddr)
-	slices.SortFunc(addrs, netip.Addr.Compare)
-	for _, a := range slices.Compact(addrs) {
-		for _, port := range s.HealthPorts {
-			if port.Frontend.Addr = a; s.Site.Family.Has(a) && n.has(a) {
-				ports = append(ports, port)
-			}
-		}
-	}
-	return ports
 }

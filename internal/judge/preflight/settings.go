@@ -2,6 +2,8 @@ package preflight
 
 import (
 	"cmp"
+	"net/netip"
+	"slices"
 	"time"
 
 	"proxyhealth_exporter/internal/judge/service"
@@ -31,6 +33,13 @@ const localhostGate = "KubeProxyNFTablesLocalhostNodePorts"
 
 // onEveryAddress names no address of this node's, since all nodes share the configuration.
 func onEveryAddress() Settings { return Settings{NodePortAddresses: []string{"0.0.0.0/0", "::/0"}} }
+
+// listensOnLocalhost reports whether kube-proxy would itself serve TCP NodePorts on loopback, as it can from 1.37.
+func listensOnLocalhost(config *service.ProxyConfig, v service.Version) bool {
+	on, named := config.FeatureGates[localhostGate]
+	return (on || !named && v.Minor >= 38) &&
+		slices.ContainsFunc(config.NodePortCIDRs, func(p netip.Prefix) bool { return p.Addr().IsLoopback() })
+}
 
 // onLocalhost is zero before 1.37, when nothing keeps NodePorts there.
 func onLocalhost(config *service.ProxyConfig, v service.Version) Settings {

@@ -18,7 +18,7 @@ func (m *move) traceFindings() (findings []Finding) {
 	// What is lost with an address is told once for that address, whatever else stands in the way there.
 	unserved := func(c whatif.Calls) bool {
 		t := &c.Targets[0]
-		return t.Use != whatif.ForOther && t.OnNode && !m.nodePorts.has(t.Addr)
+		return t.Use != whatif.ForOther && t.OnNode && !m.After.Site.Listeners.Has(t.Addr)
 	}
 	var lost, others []whatif.Change
 	for _, c := range m.Changes {
@@ -82,7 +82,7 @@ func (m *move) lostAddresses(lost []whatif.Change) (findings []Finding) {
 	var addrs []netip.Addr
 	for _, c := range whatif.Group(lost) {
 		for _, t := range c.Targets {
-			if t.Addr.IsLoopback() && t.Protocol == inet.TCP && m.nodePorts.localhostTCP {
+			if t.Addr.IsLoopback() && t.Protocol == inet.TCP && listensOnLocalhost(m.config, m.Report.KubeProxy.Proxy.Version) {
 				continue
 			}
 			if byAddress[t.Addr] == nil {

@@ -31,6 +31,8 @@ type Site struct {
 	NodeAddr netip.Addr
 	// NodePortAddrs lists the addresses on which NodePorts are checked.
 	NodePortAddrs []netip.Addr
+	// Listeners holds all on which kube-proxy is set to serve NodePorts and healthCheckNodePorts.
+	Listeners Listeners
 	// LocalhostNodePortAddr is the one of them whose NodePorts 127.0.0.1 must serve too, or zero.
 	LocalhostNodePortAddr netip.Addr
 	// SpareNodePortAddrs lists the Service addresses on which IPVS mode serves NodePorts too,
@@ -67,6 +69,18 @@ const (
 	PodsByAddress
 	PodsByInterface
 )
+
+// Listeners is some of the node's addresses.
+type Listeners struct {
+	// All stands for every one but loopback.
+	All  bool
+	Some []netip.Addr
+}
+
+// Has reports whether an address of the node's is among them.
+func (l Listeners) Has(a netip.Addr) bool {
+	return l.All && !a.IsLoopback() || slices.Contains(l.Some, a)
+}
 
 // maxNodePortAddrs bounds the work on a node with an address for each pod.
 const maxNodePortAddrs = 8
@@ -114,14 +128,15 @@ func NewSite(f inet.Family, mode Mode, facts Facts, gates []netip.Addr) Site {
 		s.NodePortAddrs = s.nodePortAddrs(config, facts.Proxy.Version, primary, own)
 		s.configure(config, facts, slices.Concat(primary, named), gates)
 	}
-	s.Local = slices.Concat(named, s.NodePortAddrs, s.Unserved, []netip.Addr{s.NodeAddr})
+	s.Listeners.Some = slices.Concat(s.NodePortAddrs, s.Unserved)
+	s.Local = slices.Concat(named, s.Listeners.Some, []netip.Addr{s.NodeAddr})
 	return s
 }
 
-// everywhere returns the addresses on which unrestricted NodePorts are checked.
+// everywhere notes that NodePorts are unrestricted, and returns the addresses on which they are checked.
 // IPVS mode has a virtual server for each address, while the others match any local one.
 func (s *Site) everywhere(own []netip.Addr) []netip.Addr {
-	if s.Mode == ModeIPVS {
+	if s.Listeners.All = true; s.Mode == ModeIPVS {
 		return own
 	}
 	return []netip.Addr{s.NodeAddr}
@@ -229,7 +244,7 @@ func (s Site) Equal(t Site) bool {
 	return s.Family == t.Family && s.Mode == t.Mode && s.Zone == t.Zone && s.NodeAddr == t.NodeAddr &&
 		s.Pods == t.Pods && s.LocalhostNodePortAddr == t.LocalhostNodePortAddr && s.MasqueradeAll == t.MasqueradeAll &&
 		slices.Equal(s.NodePortAddrs, t.NodePortAddrs) && slices.Equal(s.SpareNodePortAddrs, t.SpareNodePortAddrs) &&
-		slices.Equal(s.Unserved, t.Unserved) && slices.Equal(s.Local, t.Local) &&
+		s.Listeners.All == t.Listeners.All && slices.Equal(s.Unserved, t.Unserved) && slices.Equal(s.Local, t.Local) &&
 		slices.Equal(s.PodCIDRs, t.PodCIDRs) && slices.Equal(s.NodeCIDRs, t.NodeCIDRs) &&
 		slices.Equal(s.ClusterCIDRs, t.ClusterCIDRs) && slices.Equal(s.Excluded, t.Excluded) &&
 		slices.Equal(s.broadcasts, t.broadcasts) && slices.Equal(s.behaviours, t.behaviours)

@@ -8,6 +8,8 @@ import (
 
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/netfilter"
+	"proxyhealth_exporter/internal/node/routing"
 )
 
 // questionsAbout returns those that cover every client of some targets that fare alike.
@@ -28,6 +30,9 @@ func (c *comparison) questionsAbout(group []Target) (questions []question) {
 		}
 		for _, among := range divide(c.clientsOf(from), t, from) {
 			questions = append(questions, question{calls, among})
+			if a := c.routedInOne(from, among, t); a.IsValid() {
+				questions = append(questions, question{Calls: Calls{Targets: group, From: from, Client: a}})
+			}
 		}
 		if from == service.FromPod {
 			for _, calls.Client = range c.ownEndpoints(t) {
@@ -36,6 +41,21 @@ func (c *comparison) questionsAbout(group []Target) (questions []question) {
 		}
 	}
 	return questions
+}
+
+// routedInOne returns a typical outside client that only one of the states has a route to, or zero. A question about
+// many takes the way back to them for granted.
+func (c *comparison) routedInOne(from service.Origin, among *netipx.IPSet, t *Target) netip.Addr {
+	for i, s := range c.sides {
+		other := c.sides[1-i].Host.Of(s.Site.Family).Routes()
+		if from != service.FromOutside || other == nil {
+			continue
+		}
+		if a := s.tracer.Typical(from, among, t.Addr); s.tracer.IsClient(from, a) && netfilter.WayFromNode(other, a).Kind != routing.Unicast {
+			return a
+		}
+	}
+	return netip.Addr{}
 }
 
 // clientsOf returns the addresses that an origin's clients can have in both states, or nil if they have none.

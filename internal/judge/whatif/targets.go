@@ -35,8 +35,8 @@ type Target struct {
 	routes [2]*compare.Route
 	// apiChanged is set when the API calls for something else of it now.
 	apiChanged bool
-	// unheard is set for a healthCheckNodePort at an address on which kube-proxy no longer listens.
-	unheard bool
+	// unheard is set for a state in which kube-proxy doesn't listen on a healthCheckNodePort at this address.
+	unheard [2]bool
 }
 
 // Mismatch returns what is wrong with kube-proxy's rules for the target before, and after. Either may be nil.
@@ -85,14 +85,19 @@ func (c *comparison) serviceTargets() (targets []Target) {
 			targets = append(targets, t)
 		}
 	}
-	listening, stillCalledFor := map[service.Frontend]bool{}, map[uint16]bool{}
+	stillCalledFor := map[uint16]bool{}
 	for _, port := range after.HealthPorts {
-		listening[port.Frontend], stillCalledFor[port.Frontend.Port] = true, true
+		stillCalledFor[port.Frontend.Port] = true
 	}
 	for _, port := range before.HealthPorts {
-		if fe := port.Frontend; stillCalledFor[fe.Port] && slices.Contains(addrs, fe.Addr) {
-			targets = append(targets, Target{Frontend: fe, Owner: port.Owner, Use: ToHealthCheck, OnNode: true, unheard: !listening[fe]})
+		t := Target{Frontend: port.Frontend, Owner: port.Owner, Use: ToHealthCheck, OnNode: true}
+		for _, t.Addr = range addrs {
+			t.unheard = [2]bool{!before.Site.Listeners.Has(t.Addr), !after.Site.Listeners.Has(t.Addr)}
+			if stillCalledFor[t.Port] && t.unheard != [2]bool{true, true} {
+				targets = append(targets, t)
+			}
 		}
+		stillCalledFor[t.Port] = false // it may be listed at several addresses
 	}
 	slices.SortFunc(targets, compareTargets)
 	return targets

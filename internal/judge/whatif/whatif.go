@@ -207,10 +207,11 @@ func (c *comparison) fatesOf(q question, readAll bool) (fates [2]trace.Fate) {
 		if readAll {
 			call.Others = s.Others
 		}
-		fates[i] = s.tracer.Fate(call, placesOf(target.routes[i]))
-	}
-	if target.unheard {
-		fates[1] = trace.Fate{Endings: []trace.Ending{{Status: trace.Stopped, Block: service.Block{Cause: service.CauseRefused}, Own: true}}}
+		if target.unheard[i] {
+			fates[i].Endings = []trace.Ending{{Status: trace.Stopped, Block: service.Block{Cause: service.CauseRefused}, Own: true}}
+		} else {
+			fates[i] = s.tracer.Fate(call, placesOf(target.routes[i]))
+		}
 	}
 	return fates
 }

@@ -22,6 +22,7 @@ const (
 	plainPart    part = "plain"
 	syncPart     part = "sync"
 	filesPart    part = "files"
+	whatIfPart   part = "whatif"
 	awkwardPart  part = "awkward"
 	widePart     part = "wide"
 	foreignPart  part = "foreign"
@@ -73,7 +74,7 @@ func parseSize(word string) (int, error) {
 
 func parseFlags() settings {
 	s := settings{
-		parts: []part{plainPart, syncPart, filesPart, awkwardPart, widePart, foreignPart, firewallPart, ipvsPart},
+		parts: []part{plainPart, syncPart, filesPart, whatIfPart, awkwardPart, widePart, foreignPart, firewallPart, ipvsPart},
 		sizes: []int{500, 5000}, backends: lab.Backends(),
 	}
 	listFlag(&s.parts, "parts", "tables to make", oneOf(s.parts))
@@ -104,9 +105,9 @@ func main() {
 	os.Exit(code)
 }
 
-// bySize makes the parts that share one growing cluster. Those on files and the awkward shape use the largest size.
+// bySize makes the parts that share one growing cluster. All but plain and sync use the largest size.
 func (s settings) bySize(t lab.TB) {
-	if !slices.ContainsFunc([]part{plainPart, syncPart, filesPart, awkwardPart}, s.wants) {
+	if !slices.ContainsFunc([]part{plainPart, syncPart, filesPart, whatIfPart, awkwardPart}, s.wants) {
 		return
 	}
 	w := newWorkload(t, s.streaming)
@@ -121,6 +122,9 @@ func (s settings) bySize(t lab.TB) {
 	}
 	if s.wants(filesPart) {
 		s.files(t, w)
+	}
+	if s.wants(whatIfPart) {
+		s.table(t, fmt.Sprint("What if, at ", w.services, " Services"), w.whatIf)
 	}
 	if s.wants(awkwardPart) {
 		w.addLargeService(t)

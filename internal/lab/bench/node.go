@@ -108,10 +108,14 @@ func (n *node) dump(t lab.TB) (all inet.PerFamily[string]) {
 
 // command runs one of the exporter's commands, which must succeed, and returns its peak memory.
 func (n *node) command(t lab.TB, args ...string) (memory int, took time.Duration) {
+	return n.commandThatExits(t, 0, args...)
+}
+
+func (n *node) commandThatExits(t lab.TB, want int, args ...string) (memory int, took time.Duration) {
 	start := time.Now()
 	p := n.Start(t, lab.ExporterBinary(t), append(args, "--node-name="+n.Name)...)
 	peak := p.WatchMemory()
-	if code := p.Wait(t); code != 0 {
+	if code := p.Wait(t); code != want {
 		t.Fatalf("%s exited with %d", args[0], code)
 	}
 	return peak(), time.Since(start)

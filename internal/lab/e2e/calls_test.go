@@ -27,6 +27,11 @@ const (
 // secondAddress is the node's on the link to the other node.
 func secondAddress(f inet.Family) netip.Addr { return lab.BackendsIP(f).Prev() }
 
+func (f flow) onSecondAddress() flow {
+	f.kind, f.To = toSecondAddress, netip.AddrPortFrom(secondAddress(inet.FamilyOf(f.To.Addr())), f.To.Port())
+	return f
+}
+
 // everyFlow returns the flows to every frontend of serviceShapes in both families, and some that are for no Service.
 // The node must have had prepareTraffic.
 func everyFlow(t *testing.T, n *node) (flows []flow) {
@@ -42,16 +47,16 @@ func everyFlow(t *testing.T, n *node) (flows []flow) {
 			case fl.origin == fromNode:
 				fl.Source = netip.Addr{} // the route picks it
 			}
-			flows = append(flows, fl)
+			if flows = append(flows, fl); fl.kind == toNodePort && fl.origin != fromOutside {
+				flows = append(flows, fl.onSecondAddress())
+			}
 			if fl.Source != outsideRange(f, 0).Addr().Next() {
 				continue
 			}
 			gateway := fl
 			gateway.Source = lab.OutsideIP(f)
 			if flows = append(flows, gateway); fl.kind == toNodePort || fl.kind == toHealthCheck {
-				second := fl
-				second.kind, second.To = toSecondAddress, netip.AddrPortFrom(secondAddress(f), fl.To.Port())
-				flows = append(flows, second)
+				flows = append(flows, fl.onSecondAddress())
 			}
 		}
 		flows = append(flows, otherFlows(n, f)...)

@@ -135,7 +135,7 @@ func (a *agreement) add(b agreement) {
 }
 
 func (a agreement) String() string {
-	return fmt.Sprintf("%d moves, with %d flows in all: %d changes were predicted, and %d were called undecided",
+	return fmt.Sprintf("%d comparisons, with %d flows in all: %d changes were predicted, and %d were called undecided",
 		a.moves, a.flows, a.agreed, a.undecided)
 }
 
