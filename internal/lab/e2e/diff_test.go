@@ -41,24 +41,26 @@ func startDiff(t *testing.T, c *lab.Cluster, b lab.Backend) *move {
 	}
 	var flows []flow
 	for _, fl := range m.flows {
-		f, other := inet.FamilyOf(fl.To.Addr()), fl
+		f, onSecond := inet.FamilyOf(fl.To.Addr()), fl.kind == toSecondAddress
+		if fl.kind == toLocalhost || onSecond {
+			fl.kind = toNodePort
+		}
+		from := func(host *lab.Namespace, source netip.Addr) flow {
+			other := fl
+			other.From, other.Source = host, source
+			return other
+		}
 		switch {
 		case fl.service == "":
 			continue
-		case fl.kind == toSecondAddress && fl.origin == fromOutside:
-			other.From, other.Source = c.Backends, lab.BackendsIP(f).Next()
-		case fl.From == c.Pod && fl.kind == toClusterIP:
-			third := fl
-			third.From, third.Source = c.LocalPod(1), lab.LocalIP(f, 1)
-			flows = append(flows, third)
-			other.From, other.Source = c.LocalPod(0), netip.MustParseAddr(expand(f, "{server-pod}"))
+		case onSecond && fl.origin == fromOutside:
+			flows = append(flows, from(c.Backends, lab.BackendsIP(f).Next()))
+		case fl.From == c.Pod:
+			flows = append(flows, from(c.LocalPod(0), netip.MustParseAddr(expand(f, "{server-pod}"))), from(c.LocalPod(1), lab.LocalIP(f, 1)))
 		}
-		if fl.kind == toLocalhost || fl.kind == toSecondAddress {
-			fl.kind, other.kind = toNodePort, toNodePort
-		}
-		flows = append(flows, fl, other)
+		flows = append(flows, fl)
 	}
-	m.flows = slices.Compact(flows)
+	m.flows = flows
 	return m
 }
 

@@ -74,6 +74,7 @@ func (w preflightWords) unseen() (notes []string) {
 	add(d.Flows == nil, "conntrack was not read, so a NodePort on localhost or on a second address may be in use unseen")
 	add(d.ServiceRanges == nil && hasAPI && !proxy.Version.Before(33, 0),
 		"the ServiceCIDRs could not be listed, so hosts inside the Service range were not looked for")
+	add(d.KernelOptions == nil, "the kernel's configuration could not be read, so it is taken to have all that nftables mode needs")
 	add(d.VirtualServers == nil, "other programs' IPVS virtual servers were not looked for")
 	add(!hasPods, "the node shows no pods, so their connections were not tried")
 	return notes
