@@ -49,8 +49,7 @@ func (w *workload) whatIf(t lab.TB, b lab.Backend) (c column) {
 	for _, f := range inet.Families() {
 		n.Run(t, firewall.IPTables(f), "-P", "FORWARD", "DROP")
 	}
-	add("`check` with a policy of drop ÷ without", check, 1, append([]string{"check", "--settle=0s"}, live...)...)
-	add("`preflight` with that policy ÷ `check` without", check, map[bool]int{true: 0, false: 1}[b == lab.NFTables], preflight...)
+	add("`preflight` under a policy of drop ÷ `check` without", check, map[bool]int{true: 0, false: 1}[b == lab.NFTables], preflight...)
 	add("`diff` across that policy ÷ `check` of a snapshot", checkSaved, 1, "diff", before, snapshot("closed"))
 	n.stopExporter(t, 0)
 	return c

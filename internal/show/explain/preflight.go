@@ -235,7 +235,7 @@ func (w preflightWords) otherWords(f *preflight.Finding) (cause, description, ad
 	names, version := list(f.Names), cmp.Or(KubeProxyVersion(w.Report), "before 1.33.6 or 1.34.2")
 	switch f.Kind {
 	case preflight.OldKernel:
-		return "kernel", "nftables mode needs kernel 5.13, and this is " + names + ". " + noRules,
+		return "kernel", "the kernel is " + names + ", and nftables mode needs 5.13. " + noRules,
 			"upgrade the kernel, or keep this node on `mode: iptables`"
 	case preflight.KernelLacks:
 		return "kernel", "the kernel was built without " + names + ", so every sync would fail. " + noRules,
