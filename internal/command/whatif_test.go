@@ -39,7 +39,7 @@ func snapshotOfRules(t *testing.T, rules string) string {
 }
 
 func withForwardPolicy(t *testing.T, rules string) string {
-	return edit(t, rules, `(?s)(\*filter.*:FORWARD) ACCEPT`, "$1 DROP")
+	return edit(t, rules, `(?s)(\*filter.*?:FORWARD) ACCEPT`, "$1 DROP")
 }
 
 func TestPreflightOfSavedRules(t *testing.T) {

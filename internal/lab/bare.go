@@ -42,7 +42,7 @@ func NewBareNode(t TB, routed bool, ports ...uint16) *Cluster {
 		layout = scripts.routePods
 	}
 	c := newWired(t, layout)
-	c.caller.firstPort, c.caller.lastPort = 32768, 60999
+	c.UseEphemeralPorts()
 	for _, n := range append([]*Namespace{c.Namespace, c.Outside, c.Pod, c.Backends}, c.localPods...) {
 		for _, port := range ports {
 			c.Serve(t, n, port)

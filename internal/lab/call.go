@@ -185,6 +185,10 @@ func (c *caller) open(conn Connection) (int, error) {
 	return fd, nil
 }
 
+// UseEphemeralPorts has clients take only the ports that a kernel would give them, which a firewall may tell from
+// others. They then come round again after 28,000 calls.
+func (c *Cluster) UseEphemeralPorts() { c.caller.firstPort, c.caller.lastPort = 32768, 60999 }
+
 // bind gives a client the next free port, so that conntrack has no memory of an earlier call from it.
 func (c *caller) bind(fd int, source netip.Addr) error {
 	ports := c.lastPort - c.firstPort + 1

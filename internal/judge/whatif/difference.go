@@ -107,5 +107,5 @@ func Distinct(targets []Target) []Target {
 }
 
 func compareTargets(a, b Target) int {
-	return cmp.Or(cmp.Compare(a.Use, b.Use), a.Service.Compare(b.Service), cmp.Compare(a.Kind, b.Kind), a.Frontend.Compare(b.Frontend))
+	return cmp.Or(cmp.Compare(a.Use, b.Use), a.Service.Compare(b.Service), cmp.Compare(a.Kind, b.Kind), a.Compare(b.Frontend))
 }

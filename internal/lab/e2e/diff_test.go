@@ -66,12 +66,8 @@ func startDiff(t *testing.T, c *lab.Cluster, b lab.Backend) *move {
 
 func (m *move) now(t *testing.T) moment {
 	t.Helper()
-	// The clients' ports come round again, and these entries would keep a translation of the earlier rules.
-	for _, which := range []string{"-p udp", "-p tcp --state SYN_SENT"} {
-		_, _ = m.Try("", lab.Tool(t, "conntrack"), strings.Fields("-D "+which)...) // which fails if there are none
-	}
 	m.Run(t, "ip", "-6", "neighbour", "flush", "dev", "eth1")
-	return moment{m.snapshot(t), takeCensus(t, m.Cluster, m.flows)}
+	return moment{m.snapshot(t), m.census(t)}
 }
 
 // judgeDiff requires that diff names exactly the connections that fare differently. It returns the JSON.

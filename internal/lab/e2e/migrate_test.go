@@ -140,25 +140,26 @@ func (a agreement) String() string {
 }
 
 // judge requires that exactly what was predicted has happened.
-func judge(t *testing.T, predicted, real claims, undecided []terminal.Connections, document string) agreement {
+func judge(t *testing.T, predicted, actual claims, undecided []terminal.Connections, document string) agreement {
 	t.Helper()
 	open := claims{}
 	for _, u := range undecided {
 		addClaims(open, claim{family: u.Family, from: origin(u.From)}, &u)
 	}
 	isOpen := func(c claim) bool { return open.has(claim{family: c.family, from: c.from, service: c.service}) }
-	missed := real.without(func(c claim) bool { return predicted.has(c) || isOpen(c) })
+	missed := actual.without(func(c claim) bool { return predicted.has(c) || isOpen(c) })
 	// The lab makes only some of the connections that are for no Service, and calls only one of the other addresses.
-	wrong := predicted.without(func(c claim) bool { return real.has(c) || c.service == "" || c.way == toSecondAddress })
+	wrong := predicted.without(func(c claim) bool { return actual.has(c) || c.service == "" || c.way == toSecondAddress })
 	if len(missed)+len(wrong) > 0 {
 		t.Errorf("not predicted:\n%v\npredicted, and not so:\n%v\n%s", missed, wrong, document)
 	}
-	return agreement{agreed: len(real) - len(real.without(predicted.has)), undecided: len(real.without(predicted.has)) - len(missed)}
+	return agreement{agreed: len(actual) - len(actual.without(predicted.has)), undecided: len(actual.without(predicted.has)) - len(missed)}
 }
 
 func (mg migration) start(t *testing.T, c *lab.Cluster) *move {
 	t.Helper()
 	prepareTraffic(t, c)
+	c.UseEphemeralPorts()
 	// Conntrack must still show a flow when preflight looks, however busy the machine is.
 	c.Sysctl(t, "net/netfilter/nf_conntrack_udp_timeout", "120")
 	m := &move{migration: mg, node: &node{Cluster: c, backend: mg.proxy.Backend}}
@@ -181,6 +182,15 @@ func (mg migration) start(t *testing.T, c *lab.Cluster) *move {
 	return m
 }
 
+// census first deletes the conntrack entries that would give a client's port the translation of earlier rules.
+func (m *move) census(t *testing.T) census {
+	t.Helper()
+	for _, which := range []string{"-p udp", "-p tcp --state SYN_SENT"} {
+		_, _ = m.Try("", lab.Tool(t, "conntrack"), strings.Fields("-D "+which)...) // which fails if there are none
+	}
+	return takeCensus(t, m.Cluster, m.flows)
+}
+
 // switchMode starts kube-proxy in nftables mode. It keeps the variant of iptables, as its image would.
 func (m *move) switchMode(t *testing.T, flags ...string) {
 	t.Helper()
@@ -197,13 +207,13 @@ func (mg migration) run(t *testing.T, c *lab.Cluster) agreement {
 	m := mg.start(t, c)
 	p, document := m.preflight(t)
 	m.checkFindings(t, &p, document)
-	m.before = takeCensus(t, c, m.flows)
+	m.before = m.census(t)
 	m.switchMode(t)
-	real, predicted := m.before.changesTo(takeCensus(t, c, m.flows)), predictions(&p)
+	actual, predicted := m.before.changesTo(m.census(t)), predictions(&p)
 	if slices.ContainsFunc(p.Findings, func(f terminal.PreflightFinding) bool { return f.Severity == "breaks" && f.Cause == "setting" }) {
-		real, predicted = nil, nil // the whole node was said to break, which the migration's own function checks
+		actual, predicted = nil, nil // the whole node was said to break, which the migration's own function checks
 	}
-	result := judge(t, predicted, real, p.Undecided, document)
+	result := judge(t, predicted, actual, p.Undecided, document)
 	if result.moves, result.flows = 1, len(m.flows); mg.then != nil {
 		mg.then(t, m)
 	}
@@ -211,7 +221,7 @@ func (mg migration) run(t *testing.T, c *lab.Cluster) agreement {
 		return !f.IsMinor() && len(f.Remedy)+len(flagsOf(t, f.Config)) > 0
 	}
 	if !t.Failed() && (mg.mended || slices.ContainsFunc(p.Findings, hasRemedy)) {
-		m.followRemedies(t, &p, real)
+		m.followRemedies(t, &p, actual)
 	}
 	return result
 }
@@ -269,7 +279,7 @@ func (m *move) followRemedies(t *testing.T, p *terminal.Preflight, unremedied cl
 		t.Errorf("a second run changes the rules:\n%s", strings.Join(commands, "\n"))
 	}
 	// kube-proxy puts its jumps first when it is rolled back, so rules that were ahead of them may now do less.
-	rolledBack := takeCensus(t, m.Cluster, m.flows)
+	rolledBack := m.census(t)
 	if changes := m.before.changesTo(rolledBack); m.code >= 0 && len(changes) > 0 {
 		t.Errorf("rolled back, and with the remedies:\n%v\n%s", changes, strings.Join(commands, "\n"))
 	}
@@ -280,7 +290,7 @@ func (m *move) followRemedies(t *testing.T, p *terminal.Preflight, unremedied cl
 	for _, u := range p.Undecided {
 		addClaims(expected, claim{family: u.Family, from: origin(u.From)}, &u)
 	}
-	changes := m.before.changesTo(takeCensus(t, m.Cluster, m.flows)).without(func(c claim) bool {
+	changes := m.before.changesTo(m.census(t)).without(func(c claim) bool {
 		// What happens on the primary address then happens on the second too.
 		onPrimary := claim{family: c.family, from: fromOutside, service: c.service, gained: c.gained}
 		return c.way == toLocalhost || !m.mended && (expected.has(c) || c.way != "" && expected.has(onPrimary)) ||
@@ -294,15 +304,15 @@ func (m *move) followRemedies(t *testing.T, p *terminal.Preflight, unremedied cl
 // allRules lists every program's rules, without counters.
 func (n *node) allRules(t *testing.T) string {
 	t.Helper()
-	rules := n.Run(t, "nft", "--stateless", "list", "ruleset")
+	rules := []string{n.Run(t, "nft", "--stateless", "list", "ruleset")}
 	for _, f := range inet.Families() {
 		for line := range strings.Lines(n.Run(t, lab.IPTablesLegacy.IPTables(f)+"-save")) {
 			if strings.HasPrefix(line, "-A") {
-				rules += line
+				rules = append(rules, line)
 			}
 		}
 	}
-	return rules
+	return strings.Join(rules, "")
 }
 
 // runMigrations gives each a node of its own, and logs how many changes were predicted.

@@ -98,7 +98,7 @@ func (c closedNode) run(t *testing.T, m *move) {
 		for _, host := range []*lab.Namespace{m.Namespace, m.Pod, m.LocalPod(0), m.LocalPod(1)} {
 			host.Run(t, "ip", "-6", "neighbour", "flush", "dev", map[bool]string{true: lab.Bridge, false: "eth0"}[host == m.Namespace])
 		}
-		return takeCensus(t, m.Cluster, m.flows)
+		return m.census(t)
 	}
 	forgetNeighbours(t, m.node, inet.IPv6)
 	open := calls()

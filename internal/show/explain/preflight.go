@@ -37,7 +37,7 @@ func Preflight(n preflight.Node, r *preflight.Result, unknown []inet.Family) *te
 			out.Undecided = append(out.Undecided, w.undecided(f, &u))
 		}
 	}
-	if r.From != service.ModeNFTables && len(unknown) < len(inet.Families()) {
+	if r.From != service.ModeNFTables && len(unknown) < len(n.States) {
 		out.Notes = append(out.Notes, w.unseen()...)
 	}
 	return out

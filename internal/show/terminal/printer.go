@@ -29,9 +29,9 @@ func Printable(s string) string {
 	return b.String()
 }
 
-// Sentence capitalises a message and ends it.
+// Sentence capitalises a message, unless it starts with a name that never is, and ends it.
 func Sentence(s string) string {
-	if s != "" && s[0] <= unicode.MaxASCII && !strings.HasPrefix(s, "kube-proxy") {
+	if s != "" && s[0] <= unicode.MaxASCII && !strings.HasPrefix(s, "kube-proxy") && !strings.HasPrefix(s, "nftables") {
 		s = strings.ToUpper(s[:1]) + s[1:]
 	}
 	return s + "."
