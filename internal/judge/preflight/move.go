@@ -43,7 +43,7 @@ func (m *move) prepare() {
 	if m.config == nil {
 		m.config = m.old.Settings()
 	}
-	m.Mark = 1 << *cmp.Or(m.config.NFTablesMasqueradeBit, new(defaultMasqueradeBit))
+	m.Mark = 1 << uint(*cmp.Or(m.config.NFTablesMasqueradeBit, new(defaultMasqueradeBit))) // a file may hold any number
 
 	facts := service.Facts{Host: before.Host, Addresses: before.Host.Addresses(), Node: &service.Node{}}
 	facts.Proxy = service.Proxy{Version: cmp.Or(proxy.Version, assumedVersion()), Mode: service.ModeNFTables, Config: m.config}

@@ -55,7 +55,7 @@ func startDiff(t *testing.T, c *lab.Cluster, b lab.Backend) *move {
 			continue
 		case onSecond && fl.origin == fromOutside:
 			flows = append(flows, from(c.Backends, lab.BackendsIP(f).Next()))
-		case fl.From == c.Pod:
+		case fl.From == c.Pod && fl.service != "near" && fl.service != "local": // whose endpoints share those pods' namespaces
 			flows = append(flows, from(c.LocalPod(0), netip.MustParseAddr(expand(f, "{server-pod}"))), from(c.LocalPod(1), lab.LocalIP(f, 1)))
 		}
 		flows = append(flows, fl)
@@ -202,7 +202,9 @@ func TestDiffOverTime(t *testing.T) {
 		t.Errorf("after rollouts, exit code %d:\n%s", code, text)
 	}
 
-	// A snapshot holds all that preflight needs.
+	// A snapshot holds all that preflight needs. What is in use must not expire in between.
+	m.Run(t, lab.Tool(t, "conntrack"), "--flush")
+	takeCensus(t, m.Cluster, slices.DeleteFunc(slices.Clone(m.flows), func(fl flow) bool { return fl.service != "far" }))
 	_, live := m.preflight(t)
 	if _, saved := m.preflight(t, "--snapshot="+m.snapshot(t)); saved != live {
 		t.Errorf("preflight on the node (-) and on its snapshot (+):\n%s", cmp.Diff(live, saved))

@@ -59,6 +59,15 @@ func ipvsMigrations() []migration {
 		},
 		code: 1, breaks: "no_route", says: []string{"Add a route"},
 	}, {
+		name: "IPVS with load balancers in the node's subnet", proxy: ipvs(), long: true,
+		setup: func(t *testing.T, n *node, f inet.Family) {
+			if f == inet.IPv4 {
+				runIP(t, n.Namespace, f, "address add 198.19.0.250/24 dev eth0 noprefixroute")
+				requireARP(t, n, true)
+			}
+		},
+		code: 1, breaks: "arp traffic_policy", then: func(t *testing.T, m *move) { requireARP(t, m.node, false) },
+	}, {
 		name: "iptables with a jump to KUBE-MARK-MASQ", proxy: lab.ProxyOptions{Backend: lab.IPTablesNFT}, long: true,
 		setup: inTurn(hostPortMarkedByProxy, otherVirtualServer), inUse: callsToHostPort,
 		code: 1, breaks: "chain_dependency masquerade virtual_server", then: virtualServerIsGone,
@@ -75,4 +84,16 @@ func virtualServerIsGone(t *testing.T, m *move) {
 	if list := m.Run(t, "ipvsadm", "-Ln"); strings.Contains(list, "172.28.0.1") {
 		t.Errorf("another program's virtual server was said to go:\n%s", list)
 	}
+}
+
+// requireARP has the gateway look for a load balancer's address on its link to the node.
+func requireARP(t *testing.T, n *node, answered bool) {
+	t.Helper()
+	balancer := netip.MustParseAddr("198.19.0.4")
+	runIP(t, n.Outside, inet.IPv4, fmt.Sprintf("route add %v dev eth0", balancer))
+	dial(t, n.Cluster, n.Outside, balancer, lab.Port)
+	if entry := n.Outside.Run(t, "ip", "neighbour", "show", balancer.String()); strings.Contains(entry, "lladdr") != answered {
+		t.Errorf("want an answer to ARP to be %v, got %q", answered, entry)
+	}
+	runIP(t, n.Outside, inet.IPv4, fmt.Sprintf("route delete %v dev eth0", balancer), fmt.Sprintf("neighbour flush %v", balancer))
 }

@@ -148,8 +148,14 @@ func (n *node) paste(commands []string) {
 }
 
 // needsAPerson reports whether no command for a fault is sure to be harmless.
-func (fault fault) needsAPerson(f inet.Family) bool {
-	return fault.name == "REJECT ahead of the accepts" || fault.cause == "no_route" || fault.cause == "forwarding_off" && f == inet.IPv6
+func (fault fault) needsAPerson(b lab.Backend, f inet.Family) bool {
+	switch fault.name {
+	case "replies dropped": // the pods' replies would also open them to the outside
+		return true
+	case "REJECT ahead of the accepts": // an accept there would skip kube-proxy's own drops
+		return b != lab.NFTables
+	}
+	return fault.cause == "no_route" || fault.cause == "forwarding_off" && f == inet.IPv6
 }
 
 // recovered passes when nothing is stale or blocked, and no advice is given.
@@ -199,7 +205,7 @@ func followAdvice(t *testing.T, calls *traffic, fault fault) {
 			return nil
 		})
 	}
-	if fault.needsAPerson(f) {
+	if fault.needsAPerson(n.backend, f) {
 		if len(a.Remedy) > 0 || !strings.Contains(strings.ToLower(a.Advice), "decide") {
 			t.Errorf("want no command, and what to decide, got %+v", a)
 		}
