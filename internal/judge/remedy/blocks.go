@@ -81,7 +81,7 @@ func isForwardingOfPods(c *whatif.Change, e *trace.Ending) bool {
 }
 
 // turnOn returns the commands that turn a block's setting on, or none. That can bring pods' traffic to a firewall
-// which it didn't meet before.
+// which it didn't meet before, and the accepts for that are those of any remedy for pods.
 func (p *planner) turnOn(b service.Block) []string {
 	needy := func(r whatif.Result) (stopped []whatif.Change) {
 		for _, c := range r.Stopped {
@@ -94,7 +94,7 @@ func (p *planner) turnOn(b service.Block) []string {
 		})...)
 	}
 	return p.tryWithAccepts([]Edit{turnOn{b.Setting}}, needy, func(other service.Block) bool { return other.Setting == b.Setting },
-		func(c *whatif.Change) bool { return c.Before.Cause == b.Cause })
+		func(c *whatif.Change) bool { return c.Before.Cause == b.Cause || isForwardingOfPods(c, &c.Before) })
 }
 
 // tryWithAccepts returns the commands of some edits, and of accepts for the connections that needy picks. It returns

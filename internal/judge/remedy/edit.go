@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"proxyhealth_exporter/internal/judge/whatif"
-	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
 	"proxyhealth_exporter/internal/node/routing"
 	"proxyhealth_exporter/internal/node/ruleset"
@@ -137,13 +136,14 @@ func (e turnOn) apply(s *whatif.State) {
 	})
 }
 
-func (e turnOn) commands(*Writer) []string {
+func (e turnOn) commands(w *Writer) []string {
 	set := shell.Command("sysctl", "-w", e.setting+"=1")
-	if e.setting == network.BridgeSetting(inet.IPv4) || e.setting == network.BridgeSetting(inet.IPv6) {
-		// The setting exists only while its module is loaded.
-		return []string{"test -d /proc/sys/net/bridge || modprobe br_netfilter", set}
+	if e.setting != network.BridgeSetting(w.Family) {
+		return []string{set}
 	}
-	return []string{set}
+	// The setting exists only while its module is loaded, and that starts with it on for both families.
+	const load = "test -d /proc/sys/net/bridge || { modprobe br_netfilter && sysctl -w %s=0; }"
+	return []string{fmt.Sprintf(load, network.BridgeSetting(w.Family.Other())), set}
 }
 
 // accept adds a rule that accepts some packets, just ahead of the rule or the policy that stops them.

@@ -303,16 +303,19 @@ func (n *ipvsNode) testOddServices(t *testing.T) {
 
 // The sysctl that the remedy sets exists only while its module is loaded.
 func (n *ipvsNode) testBridgeModule(t *testing.T) {
-	const f = inet.IPv4
-	local, asNode := n.Frontend(t, "local", f), &node{Cluster: n.Cluster, exporter: n.exporter}
+	asNode := &node{Cluster: n.Cluster, exporter: n.exporter}
 	must(t, unix.DeleteModule("br_netfilter", 0)) // modprobe would take the bridge with it
-	if r := dial(t, n.Cluster, n.Pod, local.Addr(), local.Port()); r.Fate == lab.Answered {
-		t.Fatalf("without the module the connection was %v", r)
+	for _, f := range inet.Families() {           // and the first's remedy must leave the second as it is
+		local := n.Frontend(t, "local", f)
+		if r := dial(t, n.Cluster, n.Pod, local.Addr(), local.Port()); r.Fate == lab.Answered {
+			t.Errorf("before its remedy, an %v connection was %v", f, r)
+		}
+		for _, command := range asNode.awaitAdvice(t, f, "br_netfilter").Remedy {
+			n.Run(t, "sh", "-c", "PATH=/run:$PATH; "+command)
+		}
+		must(t, dial(t, n.Cluster, n.Pod, local.Addr(), local.Port()).Err())
+		must(t, dial(t, n.Cluster, n.Pod, lab.LocalIP(f, 1), lab.TargetPort).Err()) // under the policy of drop
 	}
-	for _, command := range asNode.awaitAdvice(t, f, "br_netfilter").Remedy {
-		n.Run(t, "sh", "-c", "PATH=/run:$PATH; "+command)
-	}
-	must(t, dial(t, n.Cluster, n.Pod, local.Addr(), local.Port()).Err())
 	n.awaitAllClear(t)
 }
 

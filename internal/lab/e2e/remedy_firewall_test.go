@@ -55,8 +55,7 @@ func closedNodes() []closedNode {
 		},
 		{
 			name: "bridge netfilter off under a policy of drop", backend: lab.IPTablesNFT, long: true,
-			close: closedBy(inTurn(inFilter(":FORWARD DROP [0:0]", "-A FORWARD -i eth+ -j ACCEPT", "-A FORWARD -o eth+ -j ACCEPT",
-				"-A FORWARD -m conntrack --ctstate DNAT -j ACCEPT"),
+			close: closedBy(inTurn(inFilter(":FORWARD DROP [0:0]", "-A FORWARD -m conntrack --ctstate DNAT -j ACCEPT"),
 				switchingOff("net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables"))),
 		},
 	}

@@ -133,7 +133,8 @@ func unblockText(r *report.Report, f *report.Family, p remedy.Problem) string {
 			"connections between pods that work now. Decide which of those it should let pass, and then turn that on"
 	case b.Cause == service.CauseBridgeNetfilterOff:
 		return "bridged traffic skips netfilter. Turn that on, which holds for every bridge of the node, and make the " +
-			"setting and the module br_netfilter last in the node's configuration"
+			"setting and the module br_netfilter last in the node's configuration. If the firewall would then stop " +
+			"the pods, the commands first accept their traffic, and that must last too"
 	case f.IPFamily == inet.IPv6:
 		return "forwarding is off, and turning it on takes the default route from an interface with accept_ra=1. " +
 			"Decide which interfaces need router advertisements and give those accept_ra=2. Then set " + b.Setting +
