@@ -15,7 +15,7 @@ EVALUATOR := ./internal/netfilter ./internal/judge/trace
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build demo test lint test-simulation test-evaluator test-race test-vm test-cluster test-long fuzz soak bench tools modules help \
+.PHONY: build demo test lint test-simulation test-evaluator test-whatif test-race test-vm test-cluster test-long fuzz soak bench tools modules help \
 	build/exporter build/exporter-race
 
 build: ## Build ./proxyhealth_exporter
@@ -27,7 +27,7 @@ demo: ## Break IPv6 under a real kube-proxy, and see who notices (DEMOFLAGS=--ke
 	@$(STATIC) go build -o build/ . ./internal/lab/demo
 	@LAB_EXPORTER=$(CURDIR)/build/proxyhealth_exporter build/demo $(DEMOFLAGS)
 
-test: lint test-simulation test-evaluator test-race ## Run the linters, the simulation, the evaluator's tests, then the other unit and lab tests with the race detector
+test: lint test-simulation test-evaluator test-whatif test-race ## Run the linters, the simulation, the tests that mostly compute, then the other unit and lab tests with the race detector
 
 lint: ## Run gofmt, go vet and golangci-lint
 	@$(TOOLS) lint
@@ -42,10 +42,16 @@ test-evaluator: modules ## Test the evaluator against the kernel, and its users 
 	@$(TOOLS) demo test
 	$(STATIC) $(GO_TEST) $(EVALUATOR)
 
+# These run commands by the hundred, each on one goroutine. TestDiffOverTime runs the same ones with the race detector.
+WHATIF := ^Test(Migrations|RandomMigrations|Diff|RemediesForFirewalls)$$
+test-whatif: modules build/exporter ## Hold preflight, diff and the remedies for firewalls to real connections
+	@$(TOOLS) demo test
+	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -timeout=30m -run '$(WHATIF)' ./internal/lab/e2e
+
 test-race: PKGS = $$(go list ./... | grep -vxF "$$(go list $(EVALUATOR))")
 test-race: modules build/exporter-race ## Run the other unit and lab tests (PKGS, TESTFLAGS)
 	@$(TOOLS) demo test
-	LAB_EXPORTER=$(CURDIR)/build/exporter-race $(GO_TEST) -race -timeout=20m $(PKGS)
+	LAB_EXPORTER=$(CURDIR)/build/exporter-race $(GO_TEST) -race -timeout=20m -skip '$(WHATIF)' $(PKGS)
 
 test-vm: build/exporter ## Test IPVS mode, and the other backends, on Debian's kernel under qemu
 	@$(TOOLS) demo vm

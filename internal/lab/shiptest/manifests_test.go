@@ -133,7 +133,10 @@ func checkRights(t *testing.T, c *lab.Cluster) {
 	everyone := rights("nobody")
 	got := slices.DeleteFunc(rights(name), func(line string) bool { return slices.Contains(everyone, line) })
 	slices.Sort(got)
-	want := []string{"endpointslices.discovery.k8s.io [] [] [list watch]", "nodes [] [] [list watch]", "services [] [] [list watch]"}
+	want := []string{
+		"endpointslices.discovery.k8s.io [] [] [list watch]", "nodes [] [] [list watch]",
+		"servicecidrs.networking.k8s.io [] [] [list]", "services [] [] [list watch]",
+	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Errorf("(-want +got):\n%s", diff)
 	}
