@@ -22,8 +22,8 @@ import (
 	"proxyhealth_exporter/internal/buildinfo"
 	"proxyhealth_exporter/internal/command"
 	"proxyhealth_exporter/internal/gctune"
+	"proxyhealth_exporter/internal/judge/traffic"
 	"proxyhealth_exporter/internal/judge/verdict"
-	"proxyhealth_exporter/internal/read/kernel/conntrack"
 	"proxyhealth_exporter/internal/read/live"
 	"proxyhealth_exporter/internal/server"
 	"proxyhealth_exporter/internal/show/explain"
@@ -75,11 +75,11 @@ func serve(ctx context.Context, c *config.Config) (int, error) {
 	logger := promslog.New(c.Log)
 	var p *probe.Probe
 	latest := func() *report.Report { return p.Report() }
-	var flows func() conntrack.Judge
+	var question func() *traffic.Question
 	if c.Conntrack {
-		flows = func() conntrack.Judge { return latest().FlowJudge() }
+		question = func() *traffic.Question { return latest().Question() }
 	}
-	node, err := live.New(c, logger, flows)
+	node, err := live.New(c, logger, question)
 	if err != nil {
 		return exitUsage, err
 	}

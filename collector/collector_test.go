@@ -1,9 +1,11 @@
 package collector
 
 import (
+	"fmt"
 	"os"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -12,6 +14,7 @@ import (
 
 	"proxyhealth_exporter/internal/judge/compare"
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/traffic"
 	"proxyhealth_exporter/internal/judge/verdict"
 	kernel "proxyhealth_exporter/internal/read/kernel/conntrack"
 	"proxyhealth_exporter/internal/read/kubeproxy"
@@ -27,6 +30,10 @@ func fullCollector() *Collector {
 	f.Ground, f.Tables, f.Sources, f.Conntrack = verdict.Overdue, []compare.TableSize{{}}, []report.Source{{Name: "api"}}, &kernel.Counts{}
 	f.Mismatches = []*compare.Mismatch{{Diff: service.Diff{Reason: service.Unhooked}}}
 	f.Overdue = f.Mismatches
+	f.Traffic.Counted = true
+	for i := range 5000 {
+		f.Traffic.Silent = append(f.Traffic.Silent, traffic.Peer{Node: fmt.Sprint("node-", i)})
+	}
 	return New(func() *report.Report { return r }, true)
 }
 
@@ -69,5 +76,17 @@ func TestMetricsFollowTheConventions(t *testing.T) {
 	problems, err := testutil.CollectAndLint(fullCollector())
 	if err != nil || len(problems) > 0 {
 		t.Errorf("%v, %v", problems, err)
+	}
+}
+
+func TestPeersAreNamedWithinBoundsAndNeverGuessed(t *testing.T) {
+	// IPv6 has had no pass over conntrack.
+	const want = `# HELP proxyhealth_silent_peers Nodes that left recent connections to several Services unanswered, and answered none.
+# TYPE proxyhealth_silent_peers gauge
+proxyhealth_silent_peers{ip_family="IPv4"} 5000
+`
+	must(t, testutil.CollectAndCompare(fullCollector(), strings.NewReader(want), "proxyhealth_silent_peers"))
+	if n := testutil.CollectAndCount(fullCollector(), "proxyhealth_silent_peer_info"); n != 5 {
+		t.Errorf("%d peers are named", n)
 	}
 }

@@ -11,12 +11,18 @@ import (
 )
 
 type health struct {
-	Healthy          bool                           `json:"healthy"`
-	Families         map[inet.Family]explain.Health `json:"families"`
-	KubeProxyVersion string                         `json:"kube_proxy_version,omitempty"`
+	Healthy          bool                         `json:"healthy"`
+	Families         map[inet.Family]familyHealth `json:"families"`
+	KubeProxyVersion string                       `json:"kube_proxy_version,omitempty"`
 }
 
-// ServeHTTP answers /healthz, for both families or for the one that ip_family names.
+type familyHealth struct {
+	explain.Health
+	*explain.Signs
+}
+
+// ServeHTTP answers /healthz, for both families or for the one that ip_family names. With verbose it adds what is amiss
+// without failing them.
 func (p *Probe) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	query, all, failOn := req.URL.Query(), inet.Families(), p.o.FailOn
 	families := all[:]
@@ -40,10 +46,14 @@ func (p *Probe) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	}
 
 	r := p.Report()
-	h := health{Healthy: true, Families: map[inet.Family]explain.Health{}, KubeProxyVersion: explain.KubeProxyVersion(r)}
+	h := health{Healthy: true, Families: map[inet.Family]familyHealth{}, KubeProxyVersion: explain.KubeProxyVersion(r)}
 	for _, f := range families {
 		h.Healthy = h.Healthy && !r.Families[f].Fails(failOn)
-		h.Families[f] = explain.HealthOf(r, &r.Families[f])
+		family := familyHealth{Health: explain.HealthOf(r, &r.Families[f])}
+		if query.Has("verbose") {
+			family.Signs = explain.SignsOf(&r.Families[f])
+		}
+		h.Families[f] = family
 	}
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("Cache-Control", "no-store")

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"proxyhealth_exporter/internal/judge/compare"
+	"proxyhealth_exporter/internal/judge/traffic"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/source"
@@ -45,6 +46,7 @@ func (l *logbook) record(before, r *report.Report, staleAfterCapped bool) {
 			logTransition(logger(), r, was.State(), f)
 		}
 		logBlocks(logger, r, was, f)
+		logPeers(logger, was, f)
 		l.logWarnings(logger, r, was, f)
 	}
 }
@@ -118,6 +120,34 @@ func logBlocks(logger familyLogger, r *report.Report, was, f *report.Family) {
 			logger().Info("Traffic is no longer blocked", "cause", cause)
 		}
 	}
+}
+
+// logPeers writes one line for a pass, however many peers it finds: a node that is cut off finds them all silent.
+func logPeers(logger familyLogger, was, f *report.Family) {
+	before, now := was.Traffic.Silent, f.Traffic.Silent
+	if slices.Equal(before, now) {
+		return
+	}
+	if nodes := peersOnlyIn(now, before); len(nodes) > 0 {
+		logger().Warn("Peer is silent", "peer", explain.FewNodes(nodes), "silent_peers", len(now),
+			"unanswered", f.Traffic.Unanswered, "answered", f.Traffic.Answered)
+	}
+	if nodes := peersOnlyIn(before, now); len(nodes) > 0 {
+		logger().Info("Peer is no longer found silent", "peer", explain.FewNodes(nodes), "silent_peers", len(now))
+	}
+}
+
+func peersOnlyIn(some, others []traffic.Peer) (nodes []string) {
+	known := map[string]bool{}
+	for _, p := range others {
+		known[p.Node] = true
+	}
+	for _, p := range some {
+		if !known[p.Node] {
+			nodes = append(nodes, p.Node)
+		}
+	}
+	return nodes
 }
 
 func (l *logbook) logWarnings(logger familyLogger, r *report.Report, was, f *report.Family) {

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -21,7 +22,6 @@ import (
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/read/kernel/conntrack"
 	"proxyhealth_exporter/internal/read/live"
 	"proxyhealth_exporter/internal/read/source"
 	"proxyhealth_exporter/internal/show/explain"
@@ -145,21 +145,10 @@ func judgeNode(ctx context.Context, c *config.Config) (*report.Report, error) {
 	}
 	result := *r
 	result.Transitions = nil
-	if c.Conntrack {
-		addConntrack(ctx, &result)
-	}
+	addConntrack(ctx, c, &result, netip.Addr{})
 	return &result, nil
 }
 
 func undecided(f report.Family) bool {
 	return f.Provisional || f.State() != verdict.Unknown && (f.Unanswered > 0 || f.YoungBlocks)
-}
-
-func addConntrack(ctx context.Context, r *report.Report) {
-	start := time.Now()
-	counts, err := conntrack.Read(ctx, r.FlowJudge())
-	reading := conntrack.Reading{Status: source.Status{}.Record(start, err), Families: counts}
-	if r.AddConntrack(reading); err != nil {
-		r.Notes = append(r.Notes, fmt.Sprintf("stale UDP flows were not looked for: %v", reading.Status.Err))
-	}
 }

@@ -3,16 +3,20 @@ package command
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
+	"net/netip"
 	"slices"
 	"time"
 
 	"proxyhealth_exporter/config"
 	"proxyhealth_exporter/internal/node/snapshot"
 	"proxyhealth_exporter/internal/read/capture"
+	"proxyhealth_exporter/internal/read/kernel/conntrack"
 	"proxyhealth_exporter/internal/read/live"
 	"proxyhealth_exporter/internal/read/source"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 const (
@@ -74,5 +78,23 @@ func (r *reader) whole(ctx context.Context) (*snapshot.Snapshot, error) {
 		if !source.Sleep(ctx, lookEvery) {
 			return nil, errInterrupted
 		}
+	}
+}
+
+// addConntrack makes one pass over the node's conntrack table for a report, unless that is turned off. The connections
+// of client, if it is valid, are also counted apart.
+func addConntrack(ctx context.Context, c *config.Config, r *report.Report, client netip.Addr) {
+	if !c.Conntrack {
+		return
+	}
+	q := r.Question()
+	if q != nil {
+		q.Once, q.Client = true, client
+	}
+	start := time.Now()
+	pass, err := new(conntrack.Reader).Read(ctx, q)
+	r.AddConntrack(conntrack.Reading{Status: source.Status{}.Record(start, err), Pass: pass})
+	if err != nil {
+		r.Notes = append(r.Notes, fmt.Sprintf("recent connections and stale UDP flows were not looked at: %v", err))
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"proxyhealth_exporter/config"
+	"proxyhealth_exporter/internal/judge/traffic"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
@@ -25,6 +26,7 @@ import (
 	"proxyhealth_exporter/internal/read/kernel/nft"
 	"proxyhealth_exporter/internal/read/kubeproxy"
 	"proxyhealth_exporter/internal/read/source"
+	"proxyhealth_exporter/internal/show/report"
 )
 
 const (
@@ -92,7 +94,8 @@ func packNode(ctx context.Context, c *config.Config, stderr io.Writer) (func(io.
 	if err != nil {
 		return nil, err
 	}
-	if err := node.awaitHealthPorts(ctx, c, first); err != nil {
+	recent, err := node.look(ctx, c, first)
+	if err != nil {
 		return nil, err
 	}
 
@@ -107,6 +110,7 @@ func packNode(ctx context.Context, c *config.Config, stderr io.Writer) (func(io.
 		return nil, err
 	}
 	e.Details = node.Details(ctx, e.Snapshot, c.Conntrack)
+	e.Details.Traffic = recent
 	if ctx.Err() != nil {
 		return nil, errInterrupted
 	}
@@ -155,10 +159,23 @@ func gapsOf(s *snapshot.Snapshot) (gaps []string) {
 	return gaps
 }
 
-// awaitHealthPorts has the readers ask each healthCheckNodePort that the verdict would ask.
-func (r *reader) awaitHealthPorts(ctx context.Context, c *config.Config, s *snapshot.Snapshot) error {
-	result := verdict.NewJudge(verdict.Settings{StaleAfter: c.StaleAfter, StaleAfterFixed: true}).Next(s, nil)
-	addrs := slices.Concat(result.Families[inet.IPv4].HealthAddrs, result.Families[inet.IPv6].HealthAddrs)
+// look reads what takes a verdict to ask for: the answers of the healthCheckNodePorts, which later snapshots then hold,
+// and what recent connections did.
+func (r *reader) look(
+	ctx context.Context, c *config.Config, s *snapshot.Snapshot,
+) (recent inet.PerFamily[traffic.Summary], _ error) {
+	settings := verdict.Settings{StaleAfter: c.StaleAfter, StaleAfterFixed: true, Ignored: c.IgnoreServices}
+	judged := report.New(s, verdict.NewJudge(settings).Next(s, nil))
+	addConntrack(ctx, c, judged, netip.Addr{})
+	var addrs []netip.AddrPort
+	for f := range judged.Families {
+		recent[f], addrs = judged.Families[f].Traffic, append(addrs, judged.Families[f].HealthAddrs...)
+	}
+	return recent, r.awaitHealthPorts(ctx, addrs, s)
+}
+
+// awaitHealthPorts has the readers ask some healthCheckNodePorts, and waits for their answers.
+func (r *reader) awaitHealthPorts(ctx context.Context, addrs []netip.AddrPort, s *snapshot.Snapshot) error {
 	r.AskHealthPorts(kubeproxy.HealthPorts{All: addrs}, true)
 	unanswered := func(a netip.AddrPort) bool { return s.HealthAnswers[a].At.IsZero() }
 	for deadline := time.Now().Add(answerWait); slices.ContainsFunc(addrs, unanswered) && time.Now().Before(deadline); {

@@ -1,12 +1,14 @@
 package command
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"time"
 
 	"proxyhealth_exporter/config"
 	"proxyhealth_exporter/internal/judge/follow"
+	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/ruleset"
@@ -59,6 +61,7 @@ func (t *tracing) node(ctx context.Context) (int, error) {
 			deadline = time.Now().Add(t.Trace.Settle)
 		}
 		if traces.Worst() != follow.Wrong || time.Now().After(deadline) {
+			addConntrack(ctx, t.Config, traces.Report, cmp.Or(t.Trace.From, &service.Client{}).Addr)
 			text, done := node.Text(ctx)
 			defer done()
 			return t.write(ctx, traces, text)
@@ -83,7 +86,7 @@ func (t *tracing) follow(
 	s *snapshot.Snapshot, others ruleset.OnDemand, ipsets func(string) *ruleset.IPSet,
 ) *follow.Traces {
 	node := follow.Node{
-		Report: report.New(s, t.judge.Next(s, nil)), Judge: t.judge, API: s.API, Ignored: t.IgnoreServices,
+		Report: report.New(s, t.judge.Next(s, nil)), Judge: t.judge, API: s.API,
 		Others: &netfilter.Plain{OnDemand: others, ReadIPSet: ipsets},
 	}
 	return follow.Target(node, t.Trace.To, t.Trace.From)

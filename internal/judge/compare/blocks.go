@@ -21,6 +21,8 @@ type timedBlock struct {
 type Block struct {
 	service.Block
 	Frontends int
+	// Services holds the owners of those.
+	Services map[service.Name]bool
 	// Example is the first of the frontends, and Owner is whose that is.
 	Example service.Frontend
 	Owner   service.Owner
@@ -126,9 +128,10 @@ func (bs *blocks) list(p *pass, asOf time.Time) (all Blockage) {
 			}
 			j := joined[b.Block]
 			if j == nil {
-				j = &Block{Block: b.Block, Example: fr.Frontend, Since: b.since}
+				j = &Block{Block: b.Block, Services: map[service.Name]bool{}, Example: fr.Frontend, Since: b.since}
 				joined[b.Block] = j
 			}
+			j.Services[fr.owner.Service] = true
 			if fr.Compare(j.Example) <= 0 {
 				j.Example, j.Owner, j.Endpoints = fr.Frontend, fr.owner, fr.actual.Node.Endpoints
 			}

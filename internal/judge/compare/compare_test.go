@@ -252,8 +252,9 @@ func TestStaleUDPFlows(t *testing.T) {
 	expect := func(when string, from netip.AddrPort, want bool) {
 		t.Helper()
 		judge := s.got.UDP.Judge(s.now, time.Minute)
-		if judge(dst, from) != want || judge(other, from) {
-			t.Errorf("%s: a flow answered from %v is stale: %v", when, from, !want)
+		name, stale := judge(dst, from)
+		if _, otherIsStale := judge(other, from); stale != want || otherIsStale || stale && name != cart(inet.UDP).Name {
+			t.Errorf("%s: a flow of %q answered from %v is stale: %v", when, name, from, stale)
 		}
 	}
 	first, second := netip.MustParseAddrPort("10.0.0.1:80"), netip.MustParseAddrPort("10.0.0.2:80")

@@ -19,27 +19,34 @@ const (
 	maxDeleted = 4096
 )
 
-// udpFrontends is what UDP flows are judged by.
+// udpFrontend is what UDP flows to one frontend are judged by. It has no wants once it is deleted.
+type udpFrontend struct {
+	wants []*service.Want
+	// service is whose it is, or last was.
+	service service.Name
+}
+
+// udpFrontends holds them all.
 type udpFrontends struct {
-	// wants has an empty list for a frontend that was deleted.
-	wants map[netip.AddrPort][]*service.Want
-	// deleted lists those, oldest first. A flow that keeps sending outlives its Service for ever.
+	all map[netip.AddrPort]udpFrontend
+	// deleted lists those that were, oldest first. A flow that keeps sending outlives its Service for ever.
 	deleted []netip.AddrPort
 	changed bool
 }
 
 func (u *udpFrontends) update(fr *frontend) {
-	if u.wants == nil {
-		u.wants = map[netip.AddrPort][]*service.Want{}
+	if u.all == nil {
+		u.all = map[netip.AddrPort]udpFrontend{}
 	}
 	dst := netip.AddrPortFrom(fr.Addr, fr.Port)
-	u.wants[dst], u.changed = fr.wants, true
-	if len(fr.wants) > 0 {
+	if u.changed = true; len(fr.wants) > 0 {
+		u.all[dst] = udpFrontend{fr.wants, fr.wants[0].Service}
 		return
 	}
+	u.all[dst] = udpFrontend{service: u.all[dst].service}
 	if u.deleted = append(u.deleted, dst); len(u.deleted) > maxDeleted {
-		if len(u.wants[u.deleted[0]]) == 0 {
-			delete(u.wants, u.deleted[0])
+		if len(u.all[u.deleted[0]].wants) == 0 {
+			delete(u.all, u.deleted[0])
 		}
 		u.deleted = u.deleted[1:]
 	}
@@ -47,15 +54,15 @@ func (u *udpFrontends) update(fr *frontend) {
 
 // Flows holds what is wanted at each UDP frontend, and what lately was. Any goroutine may use it.
 type Flows struct {
-	wants  map[netip.AddrPort][]*service.Want
-	recent []*pastState
+	frontends map[netip.AddrPort]udpFrontend
+	recent    []*pastState
 	// serviceRange covers every ClusterIP, or is zero.
 	serviceRange netip.Prefix
 	ignored      []service.Name
 }
 
 func (w *wanted) flows(now time.Time, ignored []service.Name) Flows {
-	fl := Flows{wants: maps.Clone(w.udp.wants), serviceRange: rangeOf(w.clusterIPs), ignored: ignored}
+	fl := Flows{frontends: maps.Clone(w.udp.all), serviceRange: rangeOf(w.clusterIPs), ignored: ignored}
 	for _, state := range slices.Backward(w.history.states) {
 		if now.Sub(state.until) > flowGrace {
 			break
@@ -85,19 +92,19 @@ func rangeOf(clusterIPs map[netip.Addr]int) (around netip.Prefix) {
 
 // Judge returns a test of whether a UDP flow is stale at a time: pinned to something
 // that is no endpoint, untranslated although there are endpoints, or translated for
-// a Service that is gone. dst and replySrc are equal for a flow without DNAT.
-func (fl Flows) Judge(now time.Time, staleAfter time.Duration) func(dst, replySrc netip.AddrPort) bool {
+// a Service that is gone. dst and replySrc are equal for a flow without DNAT. The test also names the Service, if it can.
+func (fl Flows) Judge(now time.Time, staleAfter time.Duration) func(dst, replySrc netip.AddrPort) (service.Name, bool) {
 	lately := fl.wantedAfter(now.Add(-min(staleAfter, flowGrace)))
-	return func(dst, replySrc netip.AddrPort) bool {
-		wants, known := fl.wants[dst]
-		if !known && !fl.serviceRange.Contains(dst.Addr()) || len(wants) == 0 && dst == replySrc {
-			return false
+	return func(dst, replySrc netip.AddrPort) (service.Name, bool) {
+		fr, known := fl.frontends[dst]
+		if !known && !fl.serviceRange.Contains(dst.Addr()) || len(fr.wants) == 0 && dst == replySrc {
+			return service.Name{}, false
 		}
 		fits := func(w *service.Want) bool {
 			_, serves := slices.BinarySearchFunc(w.Serving, replySrc, netip.AddrPort.Compare)
 			return serves || dst == replySrc && (len(w.Serving) == 0 || w.Optional) || slices.Contains(fl.ignored, w.Service)
 		}
-		return !slices.ContainsFunc(wants, fits) && !slices.ContainsFunc(lately[dst], fits)
+		return fr.service, !slices.ContainsFunc(fr.wants, fits) && !slices.ContainsFunc(lately[dst], fits)
 	}
 }
 
@@ -110,8 +117,8 @@ func (fl Flows) wantedAfter(after time.Time) map[netip.AddrPort][]*service.Want 
 			break
 		}
 		if state.service == nil { // a new Service, whose frontends had no rules until then
-			for dst, wants := range fl.wants {
-				if len(wants) > 0 && wants[0].Service == state.owner.name {
+			for dst, fr := range fl.frontends {
+				if len(fr.wants) > 0 && fr.service == state.owner.name {
 					lately[dst] = append(lately[dst], &service.Want{})
 				}
 			}

@@ -39,7 +39,7 @@ func (p *pastState) plan() service.Plan { return service.Derive(p.service, p.sli
 
 func sizeOfSlice(s *service.Slice) int {
 	return int(unsafe.Sizeof(*s)) + len(s.Endpoints)*int(unsafe.Sizeof(service.Endpoint{})) +
-		len(s.Ports)*int(unsafe.Sizeof(service.Port{}))
+		len(s.Ports)*int(unsafe.Sizeof(service.Port{})) + len(s.Pods)
 }
 
 func sizeOfService(s *service.Service) int {

@@ -18,10 +18,9 @@ import (
 
 // Node is a node that has just been judged.
 type Node struct {
-	Report  *report.Report
-	Judge   *verdict.Judge
-	API     snapshot.API
-	Ignored []service.Name
+	Report *report.Report
+	Judge  *verdict.Judge
+	API    snapshot.API
 	// Others has the chains and sets of other programs that the snapshot's tables leave out. It may be nil.
 	Others *netfilter.Plain
 }
@@ -206,7 +205,7 @@ func (n Node) subject(f inet.Family, route compare.Route) *Subject {
 		s.whyUnknown = PartlySaved
 	case !s.Known:
 		s.whyUnknown = NoService
-	case slices.Contains(n.Ignored, route.Service) || len(route.Wants) == 0 && s.site.Excludes(route.Frontend.Addr):
+	case slices.Contains(n.Report.Ignored, route.Service) || len(route.Wants) == 0 && s.site.Excludes(route.Frontend.Addr):
 		s.whyUnknown = Ignored
 	case !n.API.Given:
 		s.whyUnknown = NoAPI

@@ -55,6 +55,12 @@ type step struct {
 	next  *step
 }
 
+// Detached returns the same objects without their place in the log. That may be held for any time.
+func (c Cluster) Detached() Cluster {
+	c.last = nil
+	return c
+}
+
 // ObjectsOf returns the objects of one Service. It is never nil.
 func (c Cluster) ObjectsOf(name Name) *Objects {
 	return cmp.Or(c.objects.Get(name.String()), &Objects{Name: name})

@@ -25,7 +25,10 @@ import (
 )
 
 // Name identifies a Service or an EndpointSlice.
-type Name struct{ Namespace, Name string }
+type Name struct {
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+}
 
 // ParseName reads "namespace/name".
 func ParseName(s string) (Name, error) {
@@ -106,6 +109,7 @@ type Slice struct {
 	// Ports holds target ports. Those without a name field or a number are left out.
 	Ports     []Port
 	Endpoints []Endpoint
+	Pods      PodNames
 	// Triggered is the last-change-trigger-time annotation, or zero.
 	Triggered time.Time
 	// OtherProxyLabel is set when the label service.kubernetes.io/service-proxy-name is present.
@@ -124,6 +128,8 @@ type Endpoint struct {
 	HasNodeHints, ForThisNode bool
 	// Zones is the forZones hint.
 	Zones Zones
+	// Node is zero too where an old snapshot has not kept the name.
+	Node NodeName
 }
 
 // Zones is a list of zone names, joined by commas so that endpoints stay small

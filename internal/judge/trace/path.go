@@ -61,7 +61,9 @@ type End struct {
 	// Verdict is zero for a branch that can't be followed to its end.
 	Verdict service.Verdicts
 	// Endpoint is where the destination was translated to, even if the packet is stopped later.
-	Endpoint   netip.AddrPort
+	Endpoint netip.AddrPort
+	// SeenAs is the client's address after any source NAT, or zero if that is not known.
+	SeenAs     netip.Addr
 	Masquerade bool
 	Share      float64
 	// Guessed is set when the branch takes an undecided step.
@@ -139,7 +141,7 @@ func (b *pathBuilder) build() {
 
 // endOf returns a fate's end, without its steps.
 func (b *pathBuilder) endOf(f *netfilter.Fate) End {
-	end := End{Verdict: verdictOf(f), Masquerade: f.Masqueraded, Share: f.Share}
+	end := End{Verdict: verdictOf(f), SeenAs: f.Client.Addr, Masquerade: f.Masqueraded, Share: f.Share}
 	if f.Translated {
 		end.Endpoint = f.Server
 	}

@@ -49,6 +49,8 @@ type Result struct {
 	// StaleAfterCapped is set when kube-proxy's sync period would call for a longer one.
 	StaleAfterCapped bool
 	Families         inet.PerFamily[Family]
+	// Ignored is as in the settings.
+	Ignored []service.Name
 	// Requests holds the confirmations to carry out. Each must get an answer.
 	Requests []Request
 	// First is set when the rules, or the API, were compared for the first time, which takes far longer than usual.
@@ -85,7 +87,7 @@ func (j *Judge) Comparison(f inet.Family) *compare.Comparison {
 
 // Next judges a snapshot. answers holds those to earlier requests that came before the snapshot was taken.
 func (j *Judge) Next(s *snapshot.Snapshot, answers []Answer) Result {
-	r := Result{StaleAfter: j.settings.StaleAfter}
+	r := Result{StaleAfter: j.settings.StaleAfter, Ignored: j.settings.Ignored}
 	if config := s.KubeProxy.Proxy.Config; config != nil && !j.settings.StaleAfterFixed {
 		// kube-proxy allows itself two periods: https://kubernetes.io/docs/reference/networking/virtual-ips/
 		r.StaleAfter = max(r.StaleAfter, 2*min(config.SyncPeriod, MaxDefaultStaleAfter/2))

@@ -3,11 +3,12 @@ package snapshot
 import (
 	"net/netip"
 
+	"proxyhealth_exporter/internal/judge/traffic"
 	"proxyhealth_exporter/internal/node/inet"
 )
 
-// Details is what only preflight needs to know of a node: what its kernel can do, and what is in use. A snapshot file
-// holds it as JSON. A part that could not be read is nil, and one that was read and found empty is not.
+// Details is what the verdict doesn't need to know of a node: what its kernel can do, and what is in use. A snapshot
+// file holds it as JSON. A part that could not be read is nil, and one that was read and found empty is not.
 type Details struct {
 	// Kernel is the release. The file has it in its manifest.
 	Kernel string `json:"-"`
@@ -17,6 +18,8 @@ type Details struct {
 	Counters map[string]uint64 `json:"counters"`
 	// Flows counts the connections in conntrack that may have to do with Services. It has no client's address.
 	Flows []Flows `json:"flows"`
+	// Traffic is what recent connections did, for IPv4 and then IPv6.
+	Traffic inet.PerFamily[traffic.Summary] `json:"traffic"`
 	// VirtualServers holds those of IPVS. One that goes by a firewall mark is zero.
 	VirtualServers []Destination `json:"virtual_servers"`
 	// ServiceRanges holds the API's ServiceCIDRs.

@@ -2,6 +2,7 @@ package capture
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"strings"
@@ -20,7 +21,7 @@ import (
 // A snapshot keeps objects in the API's form, which Kubernetes keeps stable. They are built up from
 // the fields that the verdict uses, so no other label or annotation can get in.
 
-// otherNode stands for any node but this one. It is no valid name.
+// otherNode stands for a node that is not this one, where its name is not kept. It is no valid name.
 const otherNode = "(another node)"
 
 // saveObjects returns objects.json: a List as kubectl prints it, with one object a line.
@@ -151,21 +152,22 @@ func apiSlice(s *service.Slice, nodeName string) *discoveryv1.EndpointSlice {
 			Name: &p.Name, Protocol: new(corev1.Protocol(p.Protocol.String())), Port: new(int32(p.Port)),
 		})
 	}
-	for _, e := range s.Endpoints {
-		out.Endpoints = append(out.Endpoints, apiEndpoint(e, nodeName))
+	for e, pod := range s.WithPods() {
+		out.Endpoints = append(out.Endpoints, apiEndpoint(e, pod, nodeName))
 	}
 	return out
 }
 
-func apiEndpoint(e service.Endpoint, nodeName string) discoveryv1.Endpoint {
+func apiEndpoint(e *service.Endpoint, pod, nodeName string) discoveryv1.Endpoint {
 	out := discoveryv1.Endpoint{
 		Addresses:  []string{e.Addr.String()},
 		Conditions: discoveryv1.EndpointConditions{Ready: &e.Ready, Serving: &e.Serving, Terminating: &e.Terminating},
 	}
-	if e.Local {
-		out.NodeName = &nodeName
-	} else if e.HasNode {
-		out.NodeName = new(otherNode)
+	if e.HasNode {
+		out.NodeName = new(cmp.Or(e.Node.String(), otherNode))
+	}
+	if pod != "" {
+		out.TargetRef = &corev1.ObjectReference{Kind: cluster.KindPod, Name: pod}
 	}
 	if e.HasNodeHints || e.Zones != "" {
 		out.Hints = &discoveryv1.EndpointHints{}

@@ -185,7 +185,9 @@ func trimSlice(s *discoveryv1.EndpointSlice) *discoveryv1.EndpointSlice {
 	s.ManagedFields, s.OwnerReferences = nil, nil
 	delete(s.Annotations, corev1.LastAppliedConfigAnnotation)
 	for i := range s.Endpoints {
-		s.Endpoints[i].TargetRef = nil
+		if ref := s.Endpoints[i].TargetRef; ref != nil {
+			*ref = corev1.ObjectReference{Kind: ref.Kind, Name: ref.Name}
+		}
 	}
 	return s
 }

@@ -262,9 +262,7 @@ func (a *archive) snapshot() *snapshot.Snapshot {
 	}
 	if m.API != nil && a.objects != nil {
 		s.API.Synced, s.API.Cluster = true, a.objects.seenFrom(m.Node)
-		if !m.API.EndpointNodes {
-			assumeNodes(s.API.Cluster)
-		}
+		restoreNodes(s.API.Cluster, m.API.EndpointNodes)
 	}
 	if n := justChanged(s.API.Cluster, m.Time); n > 0 {
 		s.Saved.Notes = append(s.Saved.Notes, fmt.Sprintf("%d of the EndpointSlices changed in the %v "+
@@ -273,12 +271,16 @@ func (a *archive) snapshot() *snapshot.Snapshot {
 	return s
 }
 
-// assumeNodes takes every endpoint to be on some node, for a snapshot that kept only this node's name.
-func assumeNodes(objects service.Cluster) {
+// restoreNodes makes up for what earlier snapshots lack. They kept no name but this node's, and unless toldWhich, not
+// even which endpoints had one: every endpoint is then taken to be on some node.
+func restoreNodes(objects service.Cluster, toldWhich bool) {
 	_, all := objects.Lists()
 	for _, slice := range all {
 		for i := range slice.Endpoints {
-			slice.Endpoints[i].HasNode = true
+			e := &slice.Endpoints[i]
+			if e.HasNode = e.HasNode || !toldWhich; e.Node.String() == otherNode {
+				e.Node = service.NodeName{}
+			}
 		}
 	}
 }

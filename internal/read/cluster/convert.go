@@ -20,6 +20,9 @@ const labelProxyName = "service.kubernetes.io/service-proxy-name"
 // https://kubernetes.io/docs/concepts/services-networking/endpoint-slices/#management.
 const SliceController = "endpointslice-controller.k8s.io"
 
+// KindPod is the kind in the targetRef of an endpoint that is a pod.
+const KindPod = "Pod"
+
 // Service returns the part of s that decides rules, or nil if it calls for none.
 func Service(s *corev1.Service) *service.Service {
 	spec := &s.Spec
@@ -131,12 +134,21 @@ func Slice(s *discoveryv1.EndpointSlice, nodeName string) *service.Slice {
 	if len(s.Endpoints) > 0 {
 		out.Endpoints = make([]service.Endpoint, 0, len(s.Endpoints))
 	}
+	pods := make([]string, 0, len(s.Endpoints))
 	for i := range s.Endpoints {
 		if e := endpoint(&s.Endpoints[i], nodeName); family.Has(e.Addr) {
-			out.Endpoints = append(out.Endpoints, e)
+			out.Endpoints, pods = append(out.Endpoints, e), append(pods, podOf(&s.Endpoints[i]))
 		}
 	}
+	out.Pods = service.JoinPods(pods)
 	return out
+}
+
+func podOf(e *discoveryv1.Endpoint) string {
+	if e.TargetRef == nil || e.TargetRef.Kind != KindPod {
+		return ""
+	}
+	return e.TargetRef.Name
 }
 
 func endpoint(e *discoveryv1.Endpoint, nodeName string) service.Endpoint {
@@ -146,6 +158,7 @@ func endpoint(e *discoveryv1.Endpoint, nodeName string) service.Endpoint {
 		Terminating: valueOr(e.Conditions.Terminating, false),
 		HasNode:     valueOr(e.NodeName, "") != "",
 		Local:       nodeName != "" && valueOr(e.NodeName, "") == nodeName,
+		Node:        service.NodeNamed(valueOr(e.NodeName, "")),
 	}
 	if len(e.Addresses) > 0 {
 		out.Addr = parseAddr(e.Addresses[0])

@@ -14,6 +14,7 @@ import (
 	"proxyhealth_exporter/config"
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/traffic"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/node/snapshot"
@@ -57,8 +58,8 @@ type Node struct {
 }
 
 // New sets the readers up, without starting them.
-// flows is asked for a judge before each pass over conntrack. If it is nil, conntrack is not read.
-func New(c *config.Config, logger *slog.Logger, flows func() conntrack.Judge) (*Node, error) {
+// question is called before each pass over conntrack. If it is nil, conntrack is not read.
+func New(c *config.Config, logger *slog.Logger, question func() *traffic.Question) (*Node, error) {
 	n := &Node{name: c.NodeName, beat: minBeat, wake: source.NewBell(), newHealth: source.NewBell()}
 	if c.Serves() {
 		n.beat = min(max(c.StaleAfter/20, minBeat), maxBeat).Truncate(time.Second)
@@ -75,8 +76,8 @@ func New(c *config.Config, logger *slog.Logger, flows func() conntrack.Judge) (*
 	n.proxy = kubeproxy.New(c.KubeProxyURL, askEvery, logger, n.wake.Ring)
 	n.healthPorts = kubeproxy.NewHealthPorts(n.healthAddrs.Load, askEvery, n.newHealth, n.wake.Ring)
 	n.runs = append(n.runs, n.mirror.Run, n.legacy.Run, n.ipvs.Run, n.host.Run, n.proxy.Run, n.healthPorts.Run)
-	if flows != nil {
-		n.flows = conntrack.New(flows, logger)
+	if question != nil {
+		n.flows = conntrack.New(question, logger)
 		n.runs = append(n.runs, n.flows.Run)
 	}
 

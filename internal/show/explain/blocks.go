@@ -75,7 +75,14 @@ func ruleName(r *report.Report, ref ruleset.RuleRef) string {
 
 // Block says in one sentence what a block stops, and how.
 func Block(r *report.Report, b compare.Block) string {
-	var why string
+	example := fmt.Sprintf("%s (%s)", portName(b.Owner), frontendName(b.Example))
+	if b.Frontends > 1 {
+		example += " and " + count(b.Frontends-1, "other frontend", "other frontends")
+	}
+	return fmt.Sprintf("connections from %v to %s are blocked: %s", b.Origin, example, whyBlocked(r, b))
+}
+
+func whyBlocked(r *report.Report, b compare.Block) (why string) {
 	switch packets := stoppedPackets(&b.Block, "they", "their replies"); b.Cause {
 	case service.CauseFirewall:
 		owner := cmp.Or(string(remedy.FirewallOf(&r.Families[inet.FamilyOf(b.Example.Addr)], b.Rule)), "the firewall")
@@ -94,15 +101,10 @@ func Block(r *report.Report, b compare.Block) string {
 		why = "there is " + missingRoute(b)
 	default: // only a trace has the others
 	}
-	example := fmt.Sprintf("%s (%s)", portName(b.Owner), frontendName(b.Example))
-	if b.Frontends > 1 {
-		example += " and " + count(b.Frontends-1, "other frontend", "other frontends")
-	}
-	text := fmt.Sprintf("connections from %v to %s are blocked: %s", b.Origin, example, why)
 	if b.ChangedBy != nil {
-		text += "; the rules were changed " + editText(*b.ChangedBy)
+		why += "; the rules were changed " + editText(*b.ChangedBy)
 	}
-	return text
+	return why
 }
 
 // stoppedPackets names the packets that a block stops. The connection's own are called requests or replies.

@@ -80,6 +80,7 @@ type family struct {
 	Mismatches []mismatch   `json:"mismatches"`
 	Blocks     []block      `json:"blocks"`
 	Routes     []route      `json:"routes,omitempty"`
+	connections
 	// Unlisted counts the mismatches beyond a display's limit.
 	Unlisted int  `json:"-"`
 	HasAPI   bool `json:"-"`
@@ -90,6 +91,8 @@ type warning struct {
 	Count       int                   `json:"count"`
 	Description string                `json:"description"`
 	Endpoints   []unreachableEndpoint `json:"endpoints,omitempty"`
+	Flows       []pinnedFlows         `json:"flows,omitempty"`
+	Remedy      []string              `json:"remedy,omitempty"`
 }
 
 type sourceItem struct {
@@ -175,12 +178,16 @@ func newFamily(r *report.Report, f *report.Family, limit int) *family {
 		},
 		Warnings: []warning{}, Sources: []sourceItem{}, Mismatches: []mismatch{}, Blocks: blocksOf(r, f),
 		Unlisted: max(len(f.Mismatches)-limit, 0), HasAPI: slices.Contains(f.Evidence, verdict.FromAPI),
+		connections: trafficOf(&f.Traffic),
 	}
 	for _, w := range report.Warnings() {
 		if n := f.Warning(w); n > 0 {
 			item := warning{Reason: w, Count: n, Description: Warning(r, f, w)}
 			if w == report.UnreachableEndpoint {
 				item.Endpoints = unreachableEndpoints(f.Unreachable)
+			}
+			if w == report.StaleUDPFlows {
+				item.addPinned(f.Traffic.Pinned)
 			}
 			out.Warnings = append(out.Warnings, item)
 		}

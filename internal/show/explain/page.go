@@ -2,13 +2,16 @@ package explain
 
 import (
 	_ "embed" // for the page
+	"encoding/json"
 	"html/template"
 	"net/http"
+	"slices"
 	"strings"
 
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/show/report"
+	"proxyhealth_exporter/internal/show/shell"
 	"proxyhealth_exporter/internal/show/terminal"
 )
 
@@ -42,6 +45,11 @@ type group struct {
 
 // RecentChanges leaves the older ones to the JSON form, so that the mismatches stay within reach.
 func (p statusPage) RecentChanges() []change { return p.Changes[:min(len(p.Changes), maxChanges)] }
+
+// HasSilentPeers reports whether some family has one.
+func (p statusPage) HasSilentPeers() bool {
+	return slices.ContainsFunc(p.InOrder, func(f *family) bool { return len(f.SilentPeers) > 0 })
+}
 
 func newPage(r *report.Report) statusPage {
 	d := newDocument(r, 0)
@@ -79,10 +87,12 @@ func groupsOf(r *report.Report, f *report.Family) groups {
 	return g
 }
 
-// Handler serves /status: a page, or JSON for ?format=json or a client that asks for it.
+// Handler serves /status: a page, or JSON for ?format=json or a client that asks for it. With ?service= it gives the
+// JSON of that Service alone.
 func Handler(latest func() *report.Report) http.Handler {
 	functions := template.FuncMap{
 		"clock": clock, "sentence": terminal.Sentence, "count": count, "printable": terminal.Printable,
+		"script": shell.Script,
 	}
 	page := template.Must(template.New("status").Funcs(functions).Parse(pageSource))
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
@@ -93,6 +103,14 @@ func Handler(latest func() *report.Report) http.Handler {
 		h.Set("Vary", "Accept")
 		// Writing fails only when the client has gone.
 		switch format := req.URL.Query().Get("format"); {
+		case req.URL.Query().Has("service"):
+			name, err := service.ParseName(req.URL.Query().Get("service"))
+			if err != nil {
+				http.Error(w, "service: "+err.Error(), http.StatusBadRequest)
+				return
+			}
+			h.Set("Content-Type", "application/json")
+			_ = json.NewEncoder(w).Encode(serviceStatus(latest(), name))
 		case format == "json" || format == "" && strings.Contains(req.Header.Get("Accept"), "application/json"):
 			h.Set("Content-Type", "application/json")
 			_ = WriteJSON(w, latest())

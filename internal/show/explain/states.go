@@ -205,7 +205,7 @@ func Warning(r *report.Report, f *report.Family, w report.Warning) string {
 	case report.ForwardingOff:
 		return fmt.Sprintf("forwarding is off (%s)", f.ForwardingOff)
 	case report.StaleUDPFlows:
-		return count(n, "UDP flow is", "UDP flows are") + " pinned to no current endpoint"
+		return staleFlowsText(&f.Traffic)
 	case report.AddressNotServed:
 		return fmt.Sprintf("nodePortAddresses covers %v, but kube-proxy serves no NodePort there until its next full sync", f.Unserved)
 	case report.CompetingRule:

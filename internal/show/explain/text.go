@@ -44,7 +44,13 @@ func (d *document) status() *terminal.Status {
 			out.Blocks = append(out.Blocks, terminal.Finding{Description: b.Description, Cause: string(b.Cause)})
 		}
 		for _, w := range f.Warnings {
-			out.Warnings = append(out.Warnings, terminal.Finding{Description: w.Description, Reason: string(w.Reason)})
+			out.Warnings = append(out.Warnings, terminal.Finding{Description: w.Description, Reason: string(w.Reason), Remedy: w.Remedy})
+		}
+		for _, p := range f.SilentPeers {
+			out.SilentPeers = append(out.SilentPeers, terminal.Finding{Description: p.Description})
+		}
+		for _, u := range f.Unanswered {
+			out.Unanswered = append(out.Unanswered, terminal.Finding{Description: u.Description})
 		}
 		s.Families[f.Name] = out
 	}

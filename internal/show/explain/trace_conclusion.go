@@ -53,7 +53,10 @@ func (w *traceWords) conclusion(t *follow.Trace) string {
 		return got + "; " + w.whyUnknown(t)
 	default:
 		if why := rationale(t.Why); why != "" {
-			return got + ": " + why
+			got += ": " + why
+		}
+		if recent := w.recent(t); recent.Unanswered > 0 {
+			got += ". But " + shareText(recent) + " went unanswered, so look beyond this node"
 		}
 		return got
 	}

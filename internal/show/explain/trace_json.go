@@ -9,6 +9,7 @@ import (
 	"proxyhealth_exporter/internal/judge/follow"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
+	"proxyhealth_exporter/internal/judge/traffic"
 	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/show/ruletext"
 )
@@ -59,15 +60,23 @@ type outcomeItem struct {
 	BlockedBy  service.Cause  `json:"blocked_by,omitempty"`
 	RealServer string         `json:"real_server,omitempty"`
 	Steps      []int          `json:"steps"`
+	// SeenAs is the address that the endpoint sees the client at.
+	SeenAs netip.Addr `json:"seen_as,omitzero"`
+	Pod    string     `json:"pod,omitempty"`
+	Node   string     `json:"node,omitempty"`
+	// Recent is nil where the connections are not counted, and OfClient unless the client has made some.
+	Recent   *traffic.Counts `json:"recent_connections,omitempty"`
+	OfClient *traffic.Counts `json:"recent_connections_of_client,omitempty"`
 }
 
 // WriteTraceJSON writes every trace, with every branch.
 func WriteTraceJSON(ctx context.Context, w io.Writer, all *follow.Traces, rules *ruletext.Book) error {
 	words := newTraceWords(ctx, all, rules)
 	out := struct {
+		Node   string      `json:"node"`
 		Traces []traceItem `json:"traces"`
 		Notes  []string    `json:"notes"`
-	}{Notes: append([]string{}, traceNotes(all)...)}
+	}{Node: all.Report.Node, Notes: append([]string{}, traceNotes(all)...)}
 	for _, traces := range all.Frontends {
 		for _, t := range traces {
 			out.Traces = append(out.Traces, words.item(t))
@@ -111,6 +120,9 @@ func (w *traceWords) item(t *follow.Trace) traceItem {
 		if t.KnowsWants() && e.Verdict != 0 {
 			outcome.Wanted = new(t.Wanted(e))
 		}
+		if e.Endpoint.IsValid() {
+			outcome.addEndpoint(e, w.seen(t, e.Endpoint))
+		}
 		if e.Block != nil {
 			outcome.BlockedBy = e.Block.Cause
 		}
@@ -120,6 +132,18 @@ func (w *traceWords) item(t *follow.Trace) traceItem {
 		item.Outcomes = append(item.Outcomes, outcome)
 	}
 	return item
+}
+
+func (o *outcomeItem) addEndpoint(e trace.End, seen seenEndpoint) {
+	if o.Pod, o.Node = seen.Pod, seen.Node; e.Verdict == service.Forward && e.Block == nil {
+		o.SeenAs = e.SeenAs
+	}
+	if seen.counted {
+		o.Recent = &seen.all
+	}
+	if seen.ofClient.Total() > 0 {
+		o.OfClient = &seen.ofClient
+	}
 }
 
 func (w *traceWords) stepItem(t *follow.Trace, s trace.Step) stepItem {

@@ -25,10 +25,15 @@ type traceWords struct {
 	ctx   context.Context
 	// lines keeps each rule's shortened text, since a rule that picks among 5,000 endpoints is in 5,000 steps.
 	lines map[ruleset.RuleRef]string
+	// endpoints keeps what has been looked up of each Service's.
+	endpoints map[serviceInFamily]serviceEndpoints
 }
 
 func newTraceWords(ctx context.Context, all *follow.Traces, rules *ruletext.Book) *traceWords {
-	return &traceWords{Traces: all, rules: rules, ctx: ctx, lines: map[ruleset.RuleRef]string{}}
+	return &traceWords{
+		Traces: all, rules: rules, ctx: ctx, lines: map[ruleset.RuleRef]string{},
+		endpoints: map[serviceInFamily]serviceEndpoints{},
+	}
 }
 
 // rule returns a step's line in the output of its backend's tool.

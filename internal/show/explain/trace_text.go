@@ -18,12 +18,16 @@ import (
 )
 
 // WriteTraceText writes traces for a terminal. A Service can have many frontends, so only one of each family is shown
-// rule by rule: the first that is wrong, or else the first. The others get their conclusions.
+// rule by rule: the first that is wrong, or else unanswered, or else the first. The others get their conclusions.
 func WriteTraceText(ctx context.Context, w io.Writer, all *follow.Traces, rules *ruletext.Book) error {
 	p := tracePrinter{traceWords: newTraceWords(ctx, all, rules)}
 	frontends := slices.Clone(all.Frontends)
+	unanswered := map[*follow.Trace]int{}
+	for _, traces := range frontends {
+		unanswered[traces[0]] = min(p.recent(traces[len(traces)-1]).Unanswered, 1)
+	}
 	slices.SortStableFunc(frontends, func(a, b []*follow.Trace) int {
-		return cmp.Compare(follow.Worst(b), follow.Worst(a))
+		return cmp.Or(cmp.Compare(follow.Worst(b), follow.Worst(a)), cmp.Compare(unanswered[b[0]], unanswered[a[0]]))
 	})
 	var detailed inet.PerFamily[bool]
 	var others [][]*follow.Trace
@@ -72,6 +76,9 @@ func (p *tracePrinter) frontend(traces []*follow.Trace, withSteps bool) {
 		if first.Result == follow.Wrong {
 			result += fmt.Sprintf(" [%s]", first.Diff.Reason)
 		}
+		if first.Result == follow.Right && p.recent(first).Unanswered > 0 {
+			result = "right by the rules, but UNANSWERED"
+		}
 		if !withSteps {
 			p.Line("  From %s: %s. %s", clients(group), result, terminal.Sentence(p.conclusion(first)))
 			continue
@@ -80,6 +87,9 @@ func (p *tracePrinter) frontend(traces []*follow.Trace, withSteps bool) {
 		p.Line("From %s: %s", clients(group), result)
 		p.Line("  %s", terminal.Sentence(p.conclusion(first)))
 		(&walkPrinter{tracePrinter: p, group: group}).print()
+	}
+	if withSteps {
+		p.endpointTable(traces)
 	}
 	p.Line("")
 }

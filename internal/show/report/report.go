@@ -6,12 +6,12 @@
 package report
 
 import (
-	"net/netip"
 	"slices"
 	"time"
 
 	"proxyhealth_exporter/internal/judge/compare"
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/traffic"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/netfilter"
 	"proxyhealth_exporter/internal/node/inet"
@@ -32,6 +32,9 @@ type Report struct {
 	KubeProxy  kubeproxy.Reading
 	Host       *network.Host
 	NFAcct     []Accounted
+	// Objects is the API's, and empty without one. Ignored lists the Services that are not judged.
+	Objects service.Cluster
+	Ignored []service.Name
 	// RuleText holds the words of the rules that [Report.Rules] lists.
 	RuleText map[ruleset.RuleRef]string
 	// Transitions holds the latest changes of state, oldest first.
@@ -53,6 +56,7 @@ type Family struct {
 	Sources []Source
 	// Conntrack is nil when the table is not read.
 	Conntrack *conntrack.Counts
+	Traffic   traffic.Summary
 	// Unroutable is set when the node has no route to the ClusterIPs.
 	// ForwardingOff names the setting that keeps it from forwarding, if one does.
 	Unroutable    bool
@@ -89,10 +93,11 @@ type Transition struct {
 func New(s *snapshot.Snapshot, result verdict.Result) *Report {
 	r := &Report{
 		Node: s.NodeName, At: s.At, StaleAfter: result.StaleAfter, KubeProxy: s.KubeProxy, Host: s.Host, Saved: s.Saved,
+		Objects: s.API.Detached(), Ignored: result.Ignored,
 	}
 	for _, family := range inet.Families() {
 		f, stack := &r.Families[family], s.Host.Of(family)
-		f.Family, f.IPFamily = result.Families[family], family
+		f.Family, f.IPFamily, f.Traffic = result.Families[family], family, s.Details.Traffic[family]
 		f.Unroutable = f.ClusterIP.IsValid() && !netfilter.NodeReaches(stack.Routes(), f.ClusterIP)
 		f.ForwardingOff, f.WithoutHairpin = stack.ForwardingOff(), stack.WithoutHairpin()
 		if s.Saved == nil {
@@ -139,15 +144,6 @@ func (r *Report) AddSource(name source.Name, s source.Status) {
 	}
 }
 
-// AddConntrack adds a pass over the conntrack table. The report must not be published yet.
-func (r *Report) AddConntrack(reading conntrack.Reading) {
-	if r.AddSource(source.Conntrack, reading.Status); reading.Status.Up() {
-		for f := range r.Families {
-			r.Families[f].Conntrack = &reading.Families[f]
-		}
-	}
-}
-
 // Passes reports whether no family fails.
 func (r *Report) Passes(on FailOn) bool {
 	return !slices.ContainsFunc(r.Families[:], func(f Family) bool { return !f.Omitted && f.Fails(on) })
@@ -168,18 +164,6 @@ func (f *Family) Causes() []service.Cause {
 // Down reports whether the family is stale as a whole, and not just for some Services.
 func (f *Family) Down() bool {
 	return f.Ground == verdict.Damaged || f.State() == verdict.Stale && f.PortsExpected > 0 && f.PortsProgrammed == 0
-}
-
-// FlowJudge returns the test of whether a UDP flow is stale, or nil until the API's objects are known.
-func (r *Report) FlowJudge() conntrack.Judge {
-	if !slices.ContainsFunc(r.Families[:], func(f Family) bool { return !f.Queued.IsZero() }) {
-		return nil
-	}
-	var judges inet.PerFamily[conntrack.Judge]
-	for f := range judges {
-		judges[f] = r.Families[f].UDP.Judge(r.At, r.StaleAfter)
-	}
-	return func(dst, replySrc netip.AddrPort) bool { return judges[inet.FamilyOf(dst.Addr())](dst, replySrc) }
 }
 
 // maxRules bounds the rules of each kind and family that are looked up by their words.

@@ -53,9 +53,7 @@ func (f *Family) Warning(w Warning) int {
 	case ForwardingOff:
 		return count(f.ForwardingOff != "" && f.Used)
 	case StaleUDPFlows:
-		if f.Conntrack != nil {
-			return f.Conntrack.StaleUDP
-		}
+		return f.Traffic.StaleUDP
 	case AddressNotServed:
 		return len(f.Unserved) * count(f.Used)
 	case CompetingRule:

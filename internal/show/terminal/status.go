@@ -54,6 +54,9 @@ type Family struct {
 	Mismatches []Finding `json:"mismatches"`
 	Blocks     []Finding `json:"blocks"`
 	Warnings   []Finding `json:"warnings"`
+	// These have only descriptions.
+	SilentPeers []Finding `json:"silent_peers"`
+	Unanswered  []Finding `json:"unanswered"`
 	// Unlisted counts the mismatches that were left out of the list.
 	Unlisted int `json:"-"`
 }
@@ -71,6 +74,8 @@ type Finding struct {
 	Description string `json:"description"`
 	Reason      string `json:"reason"`
 	Cause       string `json:"cause"`
+	// Remedy holds a warning's own commands, for a root shell on the node.
+	Remedy []string `json:"remedy"`
 }
 
 // Event is a change to the rules, with a description, or of a family's state, with the rest.

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"proxyhealth_exporter/internal/show/shell"
 )
 
 // Status adds what is wrong, the worst family first, and what to do about it.
@@ -47,6 +49,22 @@ func (p *Printer) family(prefix string, f Family) {
 	}
 	for _, w := range f.Warnings {
 		p.Line("  Warning: %s [%s]", w.Description, w.Reason)
+		for _, command := range shell.Script(w.Remedy) {
+			p.Line("    %s", command)
+		}
+	}
+	p.some("Silent peer", f.SilentPeers)
+	p.some("Unanswered", f.Unanswered)
+}
+
+// some adds the first few findings of a kind that has no reason or cause.
+func (p *Printer) some(kind string, all []Finding) {
+	const shown = 5
+	for _, f := range all[:min(len(all), shown)] {
+		p.Line("  %s: %s", kind, f.Description)
+	}
+	if len(all) > shown {
+		p.Line("  %s: and more; --output=json lists them", kind)
 	}
 }
 

@@ -1,61 +1,120 @@
 // Package conntrack counts the connection tracking table as it streams by.
+//
+// One pass gives the number of entries, and hands each to package traffic with what its age and state show: that it
+// was answered lately, that it went unanswered, or nothing. No entry is kept, so a million take no more memory than ten.
 package conntrack
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"proxyhealth_exporter/internal/judge/traffic"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/read/kernel/nfnl"
 	"proxyhealth_exporter/internal/read/kernel/nlsock"
 	"proxyhealth_exporter/internal/read/source"
 )
 
-// From linux/netfilter/nfnetlink_conntrack.h.
-const (
-	msgGet = 1
+// Counts is one family's entries.
+type Counts struct{ TCP, UDP, SCTP, ICMP, Other int }
 
-	attrOriginal, attrReply, attrStatus = 1, 2, 3 // in an entry
-	attrIP, attrProto                   = 1, 2    // in a tuple
-
-	attrSrc4, attrDst4, attrSrc6, attrDst6 = 1, 2, 3, 4 // in attrIP
-	attrNumber, attrSrcPort, attrDstPort   = 1, 2, 3    // in attrProto
-)
-
-// Judge reports whether a UDP flow is stale, given where its packets were sent
-// and where replies come from. The two are equal when there was no DNAT.
-type Judge func(dst, replySrc netip.AddrPort) (stale bool)
-
-// Counts is one family's entries. StaleUDP is a part of UDP.
-type Counts struct{ TCP, UDP, SCTP, ICMP, Other, StaleUDP int }
-
-// Read makes one pass over the table. judge may be nil. It returns
-// [source.ErrAbsent] on a kernel without conntrack's netlink interface.
-func Read(ctx context.Context, judge Judge) (inet.PerFamily[Counts], error) {
-	var t tally
-	if err := dump(ctx, func() { t = tally{judge: judge} }, t.add); err != nil {
-		return inet.PerFamily[Counts]{}, err
+func (c *Counts) add(protocol inet.Protocol) {
+	switch protocol {
+	case inet.TCP:
+		c.TCP++
+	case inet.UDP:
+		c.UDP++
+	case inet.SCTP:
+		c.SCTP++
+	case unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6:
+		c.ICMP++
+	default:
+		c.Other++
 	}
-	return t.counts, nil
+}
+
+// Pass is the result of one pass over the table.
+type Pass struct {
+	Entries inet.PerFamily[Counts]
+	// Traffic is zero without a question.
+	Traffic inet.PerFamily[traffic.Summary]
+	// Undated says why the recent connections could not be counted although there was one.
+	Undated error
+}
+
+// Reader makes passes, each of which learns from those before it. The zero value has made none.
+type Reader struct {
+	earlier sightings
+	peers   traffic.Watch
+}
+
+// Read makes one pass. q may be nil. It returns [source.ErrAbsent] on a kernel without conntrack's netlink interface.
+func (r *Reader) Read(ctx context.Context, q *traffic.Question) (Pass, error) {
+	var c counter
+	begin := func() {
+		if c = (counter{}); q == nil {
+			return
+		}
+		c.tally = traffic.NewTally(*q)
+		var t *timeouts
+		if t, c.Undated = readTimeouts(); t != nil {
+			c.dating = r.earlier.begin(time.Now(), t)
+		}
+	}
+	switch err := dump(ctx, begin, c.add); {
+	case err != nil:
+		return Pass{}, err
+	case c.dating != nil:
+		r.earlier = append(r.earlier, c.dating.now)
+		c.Traffic = r.peers.Sum(c.tally, c.dating.now.at)
+	case c.tally != nil:
+		c.Traffic = c.tally.StaleOnly()
+	}
+	return c.Pass, nil
+}
+
+// counter is a pass in progress. tally and dating may be nil.
+type counter struct {
+	Pass
+	tally  *traffic.Tally
+	dating *dating
+}
+
+func (c *counter) add(e *entry) {
+	c.Entries[e.family].add(e.Protocol)
+	if c.dating != nil {
+		e.Outcome = c.dating.outcome(e)
+	}
+	if c.tally != nil {
+		c.tally.Add(&e.Flow)
+	}
 }
 
 // dump gives add each entry. It calls begin first, and again whenever it has to start over.
-func dump(ctx context.Context, begin func(), add func(nfnl.Message) error) error {
+func dump(ctx context.Context, begin func(), add func(*entry)) error {
 	conn, err := nfnl.Dial(ctx)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
 
+	const msgGet = 1 // IPCTNL_MSG_CT_GET
 	// One dump for both families: the kernel walks the whole table for each.
 	request := nfnl.Request{Subsystem: unix.NFNL_SUBSYS_CTNETLINK, Type: msgGet, Family: unix.AF_UNSPEC}
+	var e entry
 	err = nlsock.Retry(func() error {
 		begin()
-		return conn.Dump(request, add)
+		return conn.Dump(request, func(m nfnl.Message) error {
+			isIP, err := e.decode(m)
+			if isIP {
+				add(&e)
+			}
+			return err
+		})
 	})
 	if errors.Is(err, unix.EINVAL) {
 		err = source.ErrAbsent
@@ -64,60 +123,4 @@ func dump(ctx context.Context, begin func(), add func(nfnl.Message) error) error
 		return fmt.Errorf("read conntrack: %w", err)
 	}
 	return nil
-}
-
-type tally struct {
-	judge  Judge
-	counts inet.PerFamily[Counts]
-}
-
-// add counts one entry without allocating.
-func (t *tally) add(m nfnl.Message) error {
-	family, src, dst := inet.IPv4, uint16(attrSrc4), uint16(attrDst4)
-	switch m.Family {
-	case unix.NFPROTO_IPV4:
-	case unix.NFPROTO_IPV6:
-		family, src, dst = inet.IPv6, attrSrc6, attrDst6
-	default:
-		return nil
-	}
-	original := m.Attrs.Find(attrOriginal)
-	protocol := original.Find(attrProto).Find(attrNumber)
-	if len(protocol) != 1 {
-		return nfnl.ErrMalformed
-	}
-	c := &t.counts[family]
-	switch protocol[0] {
-	case unix.IPPROTO_TCP:
-		c.TCP++
-	case unix.IPPROTO_SCTP:
-		c.SCTP++
-	case unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6:
-		c.ICMP++
-	case unix.IPPROTO_UDP:
-		c.UDP++
-		if t.judge == nil {
-			break
-		}
-		to, from := end(original, dst, attrDstPort), end(m.Attrs.Find(attrReply), src, attrSrcPort)
-		if !family.Has(to.Addr()) || !family.Has(from.Addr()) {
-			return nfnl.ErrMalformed
-		}
-		if t.judge(to, from) {
-			c.StaleUDP++
-		}
-	default:
-		c.Other++
-	}
-	return nil
-}
-
-// end returns one end of a tuple, or the zero value if it is incomplete.
-func end(tuple nfnl.Attrs, addrType, portType uint16) netip.AddrPort {
-	addr, ok := netip.AddrFromSlice(tuple.Find(attrIP).Find(addrType))
-	port := tuple.Find(attrProto).Find(portType)
-	if !ok || len(port) != 2 {
-		return netip.AddrPort{}
-	}
-	return netip.AddrPortFrom(addr, uint16(port.Uint()))
 }

@@ -2,6 +2,7 @@ package conntrack
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"log/slog"
 	"net/netip"
@@ -14,8 +15,11 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/traffic"
 	"proxyhealth_exporter/internal/lab"
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/read/kernel/nfnl"
 	"proxyhealth_exporter/internal/read/poll"
 )
@@ -37,19 +41,18 @@ func TestPoll(t *testing.T) {
 		n.Run(t, "conntrack", strings.Fields("-I -t 600 "+entry)...)
 	}
 	var judged []string
-	p := New(func() Judge {
-		return func(dst, replySrc netip.AddrPort) bool {
-			judged = append(judged, dst.String()+" "+replySrc.String())
-			return dst == replySrc
-		}
-	}, slog.New(slog.DiscardHandler))
+	q := &traffic.Question{Stale: func(to, server netip.AddrPort) (service.Name, bool) {
+		judged = append(judged, to.String()+" "+server.String())
+		return service.Name{}, to == server
+	}}
+	p := New(func() *traffic.Question { return q }, slog.New(slog.DiscardHandler))
 	pass := func(ctx context.Context) Reading {
 		_ = n.Do(func() error { p.loop.Once(ctx); return nil })
 		return p.Reading()
 	}
 
-	want := inet.PerFamily[Counts]{{TCP: 2, UDP: 1, ICMP: 1, Other: 1}, {UDP: 2, ICMP: 1, StaleUDP: 1}}
-	if r := pass(t.Context()); !r.Status.Up() || r.Families != want {
+	want := inet.PerFamily[Counts]{{TCP: 2, UDP: 1, ICMP: 1, Other: 1}, {UDP: 2, ICMP: 1}}
+	if r := pass(t.Context()); !r.Status.Up() || r.Entries != want || r.Traffic[inet.IPv6].StaleUDP != 1 {
 		t.Errorf("got %+v, want %+v", r, want)
 	}
 	slices.Sort(judged)
@@ -57,9 +60,9 @@ func TestPoll(t *testing.T) {
 		t.Errorf("judged %q, want %q", judged, want)
 	}
 
-	p.flows, want[inet.IPv6].StaleUDP = nil, 0
-	if r := pass(t.Context()); r.Families != want {
-		t.Errorf("with no judge: got %+v, want %+v", r, want)
+	q = nil
+	if r := pass(t.Context()); r.Entries != want || r.Traffic[inet.IPv6].StaleUDP != 0 || r.Traffic[inet.IPv6].Counted {
+		t.Errorf("with no question: got %+v, want %+v", r, want)
 	}
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
@@ -71,47 +74,64 @@ func TestPoll(t *testing.T) {
 func TestRestFollowsCost(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		for cost, want := range map[time.Duration]time.Duration{
-			time.Millisecond: 15 * time.Second, 60 * time.Millisecond: time.Minute, time.Minute: 30 * time.Minute,
+			time.Millisecond: 15 * time.Second, 20 * time.Millisecond: 20 * time.Second, 250 * time.Millisecond: 25 * time.Second,
+			time.Second: 100 * time.Second, time.Minute: 30 * time.Minute,
 		} {
-			if got := New(nil, nil).rest(poll.Round{CPU: cost}); got != want {
+			if got := (&Poller{asked: true}).rest(poll.Round{CPU: cost}); got != want {
 				t.Errorf("a pass of %v is followed by a rest of %v, want %v", cost, got, want)
 			}
 		}
 	})
 }
 
-func TestFirstJudgeEndsTheRest(t *testing.T) {
-	var judge Judge
-	p := New(func() Judge { return judge }, nil)
-	costly := poll.Round{CPU: time.Second}
-	if rest, r := p.rest(costly), p.loop.Once(t.Context()); rest > judgeInterval || !errors.Is(r.Err, poll.ErrSkipped) {
-		t.Errorf("without a judge: a rest of %v, and then %v", rest, r.Err)
+func TestFirstQuestionEndsTheRest(t *testing.T) {
+	var q *traffic.Question
+	p := New(func() *traffic.Question { return q }, nil)
+	costly := poll.Round{CPU: 10 * time.Second}
+	if rest, r := p.rest(costly), p.loop.Once(t.Context()); rest > questionInterval || !errors.Is(r.Err, poll.ErrSkipped) {
+		t.Errorf("without a question: a rest of %v, and then %v", rest, r.Err)
 	}
-	judge = func(_, _ netip.AddrPort) bool { return false }
+	q = new(question())
 	if r, rest := p.loop.Once(t.Context()), p.rest(costly); r.Err != nil || rest < 10*time.Minute {
-		t.Errorf("with a judge: %v, and then a rest of %v", r.Err, rest)
+		t.Errorf("with a question: %v, and then a rest of %v", r.Err, rest)
 	}
 }
 
-// entry encodes an IPv4 flow as the kernel does.
-func entry(t testing.TB, protocol byte) []byte {
+// question knows one Service, at ports 53 and 80 of 10.96.0.1, and takes every UDP flow to be stale.
+func question() traffic.Question {
+	spec := &service.Service{ClusterIPs: inet.PerFamily[netip.Addr]{netip.MustParseAddr("10.96.0.1")}}
+	for _, protocol := range []inet.Protocol{inet.TCP, inet.UDP, inet.SCTP} {
+		spec.Ports = append(spec.Ports, service.Port{Protocol: protocol, Port: 53}, service.Port{Protocol: protocol, Port: 80})
+	}
+	var log service.Log
+	log.Apply(service.Change{Service: spec})
+	return traffic.Question{
+		Objects: log.Cluster(), Once: true, Stale: func(_, _ netip.AddrPort) (service.Name, bool) { return service.Name{}, true },
+	}
+}
+
+// encode gives an entry for port 53 of that Service as the kernel does, with 25 s left on its timer.
+func encode(t testing.TB, protocol byte, status uint32) []byte {
 	e := netlink.NewAttributeEncoder()
+	e.ByteOrder = binary.BigEndian
 	for _, direction := range []uint16{attrOriginal, attrReply} {
 		e.Nested(direction, func(e *netlink.AttributeEncoder) error {
 			e.Nested(attrIP, func(e *netlink.AttributeEncoder) error {
-				e.Bytes(attrSrc4, []byte{10, 0, 0, 1})
-				e.Bytes(attrDst4, []byte{10, 0, 0, 2})
+				e.Bytes(attrSrc4, []byte{10, 244, 0, byte(direction)})
+				e.Bytes(attrDst4, []byte{10, 96, 0, 1})
 				return nil
 			})
 			e.Nested(attrProto, func(e *netlink.AttributeEncoder) error {
 				e.Uint8(attrNumber, protocol)
-				e.Bytes(attrSrcPort, []byte{0, 1})
-				e.Bytes(attrDstPort, []byte{0, 53})
+				e.Uint16(attrSrcPort, 1)
+				e.Uint16(attrDstPort, 53)
 				return nil
 			})
 			return nil
 		})
 	}
+	e.Uint32(attrStatus, status)
+	e.Uint32(attrTimeout, 25)
 	data, err := e.Encode()
 	if err != nil {
 		t.Fatal(err)
@@ -119,29 +139,46 @@ func entry(t testing.TB, protocol byte) []byte {
 	return data
 }
 
+func newCounter() *counter {
+	return &counter{tally: traffic.NewTally(question()), dating: new(sightings).begin(time.Now(), &timeouts{udp: 30 * time.Second})}
+}
+
+func (c *counter) addMessage(e *entry, family uint8, data []byte) {
+	if isIP, _ := e.decode(nfnl.Message{Family: family, Attrs: data}); isIP {
+		c.add(e)
+	}
+}
+
 func TestEntriesCostNoAllocation(t *testing.T) {
-	counter := tally{judge: func(_, _ netip.AddrPort) bool { return true }}
-	udp, sctp := entry(t, unix.IPPROTO_UDP), entry(t, unix.IPPROTO_SCTP)
+	c, e := newCounter(), &entry{}
+	messages := [][]byte{
+		encode(t, unix.IPPROTO_UDP, 0), encode(t, unix.IPPROTO_UDP, ruleset.StatusSeenReply), encode(t, unix.IPPROTO_SCTP, 0),
+		encode(t, unix.IPPROTO_UDP, ruleset.StatusSeenReply|statusOffload), encode(t, unix.IPPROTO_UDP, statusOffload),
+	}
 	allocs := testing.AllocsPerRun(99, func() {
-		_ = counter.add(nfnl.Message{Family: unix.NFPROTO_IPV4, Attrs: udp})
-		_ = counter.add(nfnl.Message{Family: unix.NFPROTO_IPV4, Attrs: sctp})
+		for _, data := range messages {
+			c.addMessage(e, unix.NFPROTO_IPV4, data)
+		}
 	})
-	if allocs > 0 || counter.counts[inet.IPv4] != (Counts{UDP: 100, StaleUDP: 100, SCTP: 100}) {
-		t.Errorf("%v allocations, counts %+v", allocs, counter.counts)
+	got := new(traffic.Watch).Sum(c.tally, time.Now())[inet.IPv4]
+	if allocs > 0 || c.Entries[inet.IPv4] != (Counts{UDP: 400, SCTP: 100}) || got.StaleUDP != 400 ||
+		got.Counts != (traffic.Counts{Answered: 100, Unanswered: 100}) { // which leaves the offloaded ones out
+		t.Errorf("%v allocations, counts %+v and %+v", allocs, c.Entries, got)
 	}
 }
 
 func FuzzEntry(f *testing.F) {
-	f.Add(uint8(unix.NFPROTO_IPV4), entry(f, unix.IPPROTO_UDP))
-	f.Add(uint8(unix.NFPROTO_IPV6), entry(f, unix.IPPROTO_UDP))
-	f.Add(uint8(unix.NFPROTO_IPV4), entry(f, unix.IPPROTO_TCP)[:30])
+	f.Add(uint8(unix.NFPROTO_IPV4), encode(f, unix.IPPROTO_UDP, 0))
+	f.Add(uint8(unix.NFPROTO_IPV6), encode(f, unix.IPPROTO_UDP, 0))
+	f.Add(uint8(unix.NFPROTO_IPV4), encode(f, unix.IPPROTO_TCP, ruleset.StatusSeenReply)[:30])
 	f.Fuzz(func(t *testing.T, family uint8, data []byte) {
-		counter := tally{judge: func(dst, replySrc netip.AddrPort) bool {
-			if !dst.IsValid() || !replySrc.IsValid() || dst.Addr().Is4() != (family == unix.NFPROTO_IPV4) {
-				t.Errorf("asked to judge %v and %v in family %d", dst, replySrc, family)
+		c := newCounter()
+		c.tally.Stale = func(to, server netip.AddrPort) (service.Name, bool) {
+			if !to.IsValid() || !server.IsValid() || to.Addr().Is4() != (family == unix.NFPROTO_IPV4) {
+				t.Errorf("asked to judge %v and %v in family %d", to, server, family)
 			}
-			return false
-		}}
-		_ = counter.add(nfnl.Message{Family: family, Attrs: data})
+			return service.Name{}, false
+		}
+		c.addMessage(&entry{}, family, data)
 	})
 }

@@ -6,46 +6,47 @@ import (
 	"log/slog"
 	"time"
 
-	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/judge/traffic"
 	"proxyhealth_exporter/internal/read/poll"
 	"proxyhealth_exporter/internal/read/source"
 )
 
 const (
 	// A pass visits every bucket, so even an empty table costs milliseconds. Few scrapes come more often than this.
-	minInterval    = 15 * time.Second
+	minInterval = 15 * time.Second
+	// timelyInterval is the longest with which a silent peer shows within a minute, a window after its last answer.
+	timelyInterval = 25 * time.Second
 	maxInterval    = 30 * time.Minute
 	absentInterval = time.Minute
-	// judgeInterval is how often to look for the first Judge.
-	judgeInterval = 5 * time.Second
+	// questionInterval is how often to look for the first question.
+	questionInterval = 5 * time.Second
 	// deadline is far above the slowest pass seen, of a million entries.
 	deadline = 2 * time.Minute
-	// restFactor holds the passes to a thousandth of a core.
-	restFactor = 1000
+	// The passes take a thousandth of a core, or up to a hundredth to stay timely.
+	restFactor, leastRestFactor = 1000, 100
 )
 
-// Reading is the latest pass. The counts are zero unless the status is up.
+// Reading is the latest pass, which is zero unless the status is up.
 type Reading struct {
-	Status   source.Status
-	Families inet.PerFamily[Counts]
+	Status source.Status
+	Pass
 }
 
 // Poller reads the table at an interval that stretches with what a pass costs.
 type Poller struct {
-	loop  *poll.Loop[inet.PerFamily[Counts]]
-	flows func() Judge
+	loop     *poll.Loop[Pass]
+	question func() *traffic.Question
 
 	// These belong to Run.
-	judged bool // whether any pass has had a Judge
+	reader Reader
+	asked  bool // whether any pass has had a question
 	due    time.Time
 }
 
-// New returns a Poller that calls flows before each pass. Both flows and its result may be nil.
-func New(flows func() Judge, logger *slog.Logger) *Poller {
-	p := &Poller{flows: flows}
-	p.loop = poll.New(poll.Options[inet.PerFamily[Counts]]{
-		Read: p.read, Deadline: deadline, Rest: p.rest, Logger: logger, Name: "conntrack",
-	})
+// New returns a Poller that calls question before each pass. Its result may be nil.
+func New(question func() *traffic.Question, logger *slog.Logger) *Poller {
+	p := &Poller{question: question}
+	p.loop = poll.New(poll.Options[Pass]{Read: p.read, Deadline: deadline, Rest: p.rest, Logger: logger, Name: "conntrack"})
 	return p
 }
 
@@ -55,23 +56,20 @@ func (p *Poller) Reading() Reading {
 	if !latest.Status.Up() {
 		return Reading{Status: latest.Status}
 	}
-	return Reading{Status: latest.Status, Families: latest.Value}
+	return Reading{Status: latest.Status, Pass: latest.Value}
 }
 
 // Run polls until ctx ends.
 func (p *Poller) Run(ctx context.Context) { p.loop.Run(ctx) }
 
-// read comes early for the first Judge, or a large table's stale flows would go unseen for minutes after start-up.
-func (p *Poller) read(ctx context.Context, last inet.PerFamily[Counts]) (inet.PerFamily[Counts], error) {
-	var judge Judge
-	if p.flows != nil {
-		judge = p.flows()
-	}
-	if judge == nil && time.Now().Before(p.due) {
+// read comes early for the first question, or a large table's flows would go unjudged for minutes after start-up.
+func (p *Poller) read(ctx context.Context, last Pass) (Pass, error) {
+	q := p.question()
+	if q == nil && time.Now().Before(p.due) {
 		return last, poll.ErrSkipped
 	}
-	p.judged = p.judged || judge != nil
-	return Read(ctx, judge)
+	p.asked = p.asked || q != nil
+	return p.reader.Read(ctx, q)
 }
 
 func (p *Poller) rest(r poll.Round) time.Duration {
@@ -80,10 +78,11 @@ func (p *Poller) rest(r poll.Round) time.Duration {
 	case errors.Is(r.Err, source.ErrAbsent):
 		p.due = time.Now().Add(absentInterval)
 	default:
-		p.due = time.Now().Add(poll.ByCost(r.CPU, restFactor, minInterval, maxInterval))
+		longest := poll.ByCost(r.CPU, leastRestFactor, timelyInterval, maxInterval)
+		p.due = time.Now().Add(poll.ByCost(r.CPU, restFactor, minInterval, longest))
 	}
-	if p.flows != nil && !p.judged {
-		return min(time.Until(p.due), judgeInterval)
+	if !p.asked {
+		return min(time.Until(p.due), questionInterval)
 	}
 	return time.Until(p.due)
 }
