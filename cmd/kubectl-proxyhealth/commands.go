@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"strings"
 	"time"
@@ -55,17 +56,28 @@ func (p *plugin) withClient(do func(*fleet.Client, []string) error) func(*cobra.
 
 func (p *plugin) status() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "status [NODE...] [-l selector]",
+		Use:   "status [NODE...] [-l selector] [--service NAMESPACE/NAME]",
 		Short: "One row a node, worst first, and what the failing nodes have in common",
-		Long: "Shows one row a node, worst first, and what the failing nodes have in common.\n" +
+		Long: "Shows one row a node, worst first, what the failing nodes have in common, and whom silent peers point at.\n" +
+			"With --service it lists the nodes on which that Service is wrong, blocked or unanswered.\n" +
 			"Exits 0 if all are in sync, 1 if any is wrong, and otherwise 2 if it can't tell for some.",
 	}
 	output := addFormat(cmd, "wide")
 	selector := cmd.Flags().StringP("selector", "l", "", "Label selector for the nodes")
 	noHeaders := cmd.Flags().Bool("no-headers", false, "Print only the rows")
-	cmd.RunE = p.withClient(func(c *fleet.Client, nodes []string) error {
+	var service fleet.Name
+	cmd.Flags().Var(&service, "service", "Ask about one Service")
+	cmd.RunE = p.withClient(func(c *fleet.Client, nodes []string) (err error) {
+		var s interface {
+			ExitCode() int
+			WriteTable(io.Writer, fleet.TableOptions) error
+		}
 		progress, erase := p.progress()
-		s, err := c.Status(cmd.Context(), fleet.Selection{Names: nodes, Selector: *selector}, progress)
+		if selection := (fleet.Selection{Names: nodes, Selector: *selector}); service == (fleet.Name{}) {
+			s, err = c.Status(cmd.Context(), selection, progress)
+		} else {
+			s, err = c.Service(cmd.Context(), selection, service, progress)
+		}
 		erase()
 		if err != nil {
 			return err
@@ -111,21 +123,43 @@ func (p *plugin) explain() *cobra.Command {
 
 func (p *plugin) trace() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "trace NODE --to TARGET [--from ORIGIN] [--protocol tcp]",
-		Short: "Follow one connection through a node's rules",
+		Use:   "trace (NODE [--from ORIGIN] | --from-pod NAMESPACE/NAME) --to TARGET [--protocol tcp]",
+		Short: "Follow one connection through a node's rules, or from a pod through the nodes at both ends",
 		Long: "Follows one connection through a node's rules.\n" +
-			"Exits 0 if it goes where the API calls for, 1 if not, and 2 if it can't tell.",
-		Args: oneNode,
+			"Exits 0 if it goes where the API calls for, 1 if not, and 2 if it can't tell.\n\n" +
+			"With --from-pod it follows that pod's connection through its node, and then through those of a few endpoints.\n" +
+			"Exits 1 if a node stops it or it goes unanswered, otherwise 2 if it can't tell, and else 0.",
 	}
 	output := addFormat(cmd)
 	var conn fleet.Connection
 	cmd.Flags().StringVar(&conn.To, "to", "", "Target: address:port or namespace/name[:port]")
 	cmd.Flags().StringVar(&conn.From, "from", "", "Origin: outside, pod, node or an address. Default: all three")
 	cmd.Flags().StringVar(&conn.Protocol, "protocol", "", "tcp, udp or sctp")
+	var pod fleet.Name
+	cmd.Flags().Var(&pod, "from-pod", "The client, in the place of NODE and --from")
 	_ = cmd.MarkFlagRequired("to") // fails only for a flag that does not exist
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		switch {
+		case pod == fleet.Name{}:
+			return oneNode(cmd, args)
+		case len(args) > 0 || conn.From != "":
+			return errors.New("--from-pod gives both the node and the origin, so it takes no NODE and no --from")
+		}
+		return nil
+	}
 	cmd.RunE = p.withClient(func(c *fleet.Client, nodes []string) (err error) {
-		p.code, err = c.Trace(cmd.Context(), nodes[0], conn, output.isJSON(), p.Out, p.ErrOut)
-		return err
+		if len(nodes) > 0 {
+			p.code, err = c.Trace(cmd.Context(), nodes[0], conn, output.value, p.Out, p.ErrOut)
+			return err
+		}
+		t, err := c.TraceFromPod(cmd.Context(), pod, conn)
+		if err != nil {
+			return err
+		}
+		if p.code = t.ExitCode(); output.isJSON() {
+			return fleet.WriteJSON(p.Out, t)
+		}
+		return t.WriteText(p.Out)
 	})
 	return cmd
 }

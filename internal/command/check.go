@@ -27,6 +27,7 @@ import (
 	"proxyhealth_exporter/internal/show/explain"
 	"proxyhealth_exporter/internal/show/report"
 	"proxyhealth_exporter/internal/show/ruletext"
+	"proxyhealth_exporter/internal/show/terminal"
 	"proxyhealth_exporter/probe"
 )
 
@@ -51,7 +52,7 @@ func Run(ctx context.Context, c *config.Config, stdout io.Writer) (int, error) {
 	r.BlocksPass = !c.FailOn.Blocked
 	code := exitCode(r)
 	if target := targetOf(c); !target.IsZero() && !slices.ContainsFunc(r.Families[:], hasRoutes) {
-		r.Notes = append(r.Notes, fmt.Sprintf("no rules are called for or programmed for %v; it may be headless, or misspelt", target))
+		r.Notes = append(r.Notes, terminal.NoRulesFor+target.String()+"; it may be headless, or misspelt")
 		code = CantTell
 	}
 	write := explain.WriteText

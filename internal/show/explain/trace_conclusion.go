@@ -122,7 +122,7 @@ func blindness(r *report.Report, family inet.Family) string {
 
 // NothingToTrace says why a target has no frontend.
 func NothingToTrace(all *follow.Traces) error {
-	text := fmt.Sprintf("no rules are called for or programmed for %v", all.Target)
+	text := terminal.NoRulesFor + all.Target.String()
 	if all.Client != nil && all.Client.Addr.IsValid() {
 		text += fmt.Sprintf(" in %v, the family of --from", inet.FamilyOf(all.Client.Addr))
 	}

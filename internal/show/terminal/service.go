@@ -1,5 +1,8 @@
 package terminal
 
+// NoRulesFor starts what check and trace say of a target that the node doesn't have. The plugin looks for it.
+const NoRulesFor = "no rules are called for or programmed for "
+
 // ServiceStatus is what one node says of one Service: /status?service=NAMESPACE/NAME.
 type ServiceStatus struct {
 	Service string `json:"service"`

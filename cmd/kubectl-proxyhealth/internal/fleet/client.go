@@ -30,6 +30,14 @@ const (
 	ExitUnknown
 )
 
+// worse joins two exit codes: what is certainly wrong outweighs what is unknown.
+func worse(a, b int) int {
+	if a == ExitWrong || b == ExitWrong {
+		return ExitWrong
+	}
+	return max(a, b)
+}
+
 const (
 	// nodeTimeout is how long a node has to answer, and listTimeout the API server to give one page.
 	nodeTimeout = 10 * time.Second

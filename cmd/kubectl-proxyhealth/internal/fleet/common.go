@@ -19,7 +19,7 @@ type Shared struct {
 	HealthyOf int `json:"healthy_of"`
 }
 
-const groupFailing, groupSilent = "failing", "no_answer"
+const groupFailing, groupNoAnswer = "failing", "no_answer"
 
 type trait struct {
 	Kind  string `json:"kind"`
@@ -86,7 +86,7 @@ func tallyOf(rows []*Node, conditions ...condition) tally {
 func common(rows []*Node) []Shared {
 	healthy := tallyOf(rows, fine)
 	all := tallyOf(rows, unknown, blocked, stale).against(healthy, groupFailing)
-	return append(all, tallyOf(rows, silent).against(healthy, groupSilent)...)
+	return append(all, tallyOf(rows, noAnswer).against(healthy, groupNoAnswer)...)
 }
 
 func (t tally) against(healthy tally, group string) []Shared {

@@ -1,13 +1,10 @@
 package fleet
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"slices"
 	"strings"
@@ -96,38 +93,4 @@ func (c *Client) runIn(ctx context.Context, e *exporter, limit int, args ...stri
 		return outcome{}, fmt.Errorf("the node sent more than %d MiB", limit>>20)
 	}
 	return outcome{exit.Code, stdout.data, stderr.data}, nil
-}
-
-// Connection is what trace follows, in the words of the exporter's own flags. Only To is required.
-type Connection struct{ To, From, Protocol string }
-
-// Trace runs trace on a node, writes what it printed, and returns its exit code.
-func (c *Client) Trace(ctx context.Context, node string, conn Connection, asJSON bool, w, log io.Writer) (int, error) {
-	args := []string{"trace", "--to=" + conn.To, "--output=text"}
-	if asJSON {
-		args[2] = "--output=json"
-	}
-	if conn.From != "" {
-		args = append(args, "--from="+conn.From)
-	}
-	if conn.Protocol != "" {
-		args = append(args, "--protocol="+conn.Protocol)
-	}
-	o, err := c.run(ctx, node, args...)
-	switch {
-	case err != nil:
-		return ExitUnknown, err
-	case o.code > ExitUnknown, len(bytes.TrimSpace(o.stdout)) == 0:
-		return ExitUnknown, o.failure("trace")
-	}
-	fmt.Fprint(log, printableLines(string(o.stderr)))
-	if asJSON {
-		err = WriteJSON(w, json.RawMessage(o.stdout))
-	} else {
-		_, err = io.WriteString(w, printableLines(string(o.stdout)))
-	}
-	if err != nil {
-		return ExitUnknown, err
-	}
-	return o.code, nil
 }

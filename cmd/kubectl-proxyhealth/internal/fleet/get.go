@@ -56,9 +56,11 @@ func (a answer) unexpected() error {
 
 // getByProxy asks through the API server's pod proxy, which takes one request and no more than the right to read.
 func (c *Client) getByProxy(ctx context.Context, e *exporter, path string, limit int64) (answer, error) {
+	path, query, _ := strings.Cut(path, "?")
 	target := c.api.Get().Namespace(e.namespace).Resource("pods").
-		Name(utilnet.JoinSchemeNamePort(e.scheme, e.pod, e.port)).SubResource("proxy").Suffix(path)
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.URL().String(), nil)
+		Name(utilnet.JoinSchemeNamePort(e.scheme, e.pod, e.port)).SubResource("proxy").Suffix(path).URL()
+	target.RawQuery = query
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String(), nil)
 	if err != nil {
 		return answer{}, err
 	}

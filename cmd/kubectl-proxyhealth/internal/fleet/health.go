@@ -4,8 +4,8 @@ package fleet
 type condition int
 
 const (
-	fine   condition = iota
-	silent           // no exporter answered
+	fine condition = iota
+	noAnswer
 	unknown
 	blocked
 	stale
@@ -30,6 +30,10 @@ type family struct {
 	Reasons []string `json:"reasons"`
 	Blocked []string `json:"blocked"`
 	Message string   `json:"message"`
+	// These are missing from the answers of earlier releases. SilentPeers may be only the first of them.
+	Warnings         []string `json:"warnings"`
+	SilentPeers      []string `json:"silent_peers"`
+	SilentPeersTotal int      `json:"silent_peers_total"`
 }
 
 // known reports whether the exporter could tell. A state that a later release adds counts as unknown, never as fine.
@@ -73,6 +77,14 @@ func (h health) lag() (longest float64) {
 		}
 	}
 	return longest
+}
+
+// signs ranks what is amiss without failing a node: silent peers, and then warnings.
+func (h health) signs() (rank int) {
+	for _, f := range h.Families {
+		rank = max(rank, 2*min(len(f.SilentPeers), 1), min(len(f.Warnings), 1))
+	}
+	return rank
 }
 
 // exitCode is what check would give on the node. A block counts unless the exporter passes in spite of it,

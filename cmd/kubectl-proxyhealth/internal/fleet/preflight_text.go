@@ -24,11 +24,11 @@ func (r *Readiness) WriteText(w io.Writer) error {
 }
 
 func (r *Readiness) counts() string {
-	var ready, moved, broken, undecided, silent, reasons int
+	var ready, moved, broken, undecided, failed, reasons int
 	for _, n := range r.Nodes {
 		switch code := codeOf(n.Ready); {
 		case n.Error != "":
-			silent++
+			failed++
 		case code == ExitUnknown:
 			undecided++
 		case code == ExitWrong:
@@ -53,7 +53,7 @@ func (r *Readiness) counts() string {
 	add(moved, "is", "are", " in it already")
 	add(broken, "is", "are", " not ready, for "+terminal.Count(reasons, "reason", "reasons"))
 	add(undecided, "can't", "can't", " be told")
-	add(silent, "gave", "gave", " no answer")
+	add(failed, "gave", "gave", " no answer")
 	return strings.Join(parts, "; ")
 }
 

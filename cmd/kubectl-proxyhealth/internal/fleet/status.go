@@ -33,8 +33,9 @@ type Node struct {
 
 // Status is the state of the selected nodes, worst first.
 type Status struct {
-	Nodes  []*Node  `json:"nodes"`
-	Common []Shared `json:"common"`
+	Nodes    []*Node   `json:"nodes"`
+	Common   []Shared  `json:"common"`
+	Suspects []Suspect `json:"suspects"`
 }
 
 // Status asks the selected nodes for /healthz. progress is told of each answer, from one goroutine at a time.
@@ -57,7 +58,7 @@ func (c *Client) ask(ctx context.Context, n *Node) error {
 	if n.exporter.secret != "" {
 		get = c.getByTunnel
 	}
-	a, err := get(ctx, n.exporter, "/healthz", maxHealth)
+	a, err := get(ctx, n.exporter, "/healthz?verbose", maxHealth)
 	if err != nil {
 		return err
 	}
@@ -90,14 +91,15 @@ func newStatus(rows []*Node) *Status {
 	slices.SortFunc(rows, func(a, b *Node) int {
 		return cmp.Or(cmp.Compare(b.condition(), a.condition()),
 			cmp.Compare(b.health.count(stale), a.health.count(stale)),
-			cmp.Compare(b.health.lag(), a.health.lag()), cmp.Compare(a.Name, b.Name))
+			cmp.Compare(b.health.lag(), a.health.lag()), cmp.Compare(b.health.signs(), a.health.signs()),
+			cmp.Compare(a.Name, b.Name))
 	})
-	return &Status{Nodes: rows, Common: common(rows)}
+	return &Status{Nodes: rows, Common: common(rows), Suspects: suspects(rows)}
 }
 
 func (n *Node) condition() condition {
 	if n.err != nil {
-		return silent
+		return noAnswer
 	}
 	return n.health.condition()
 }
@@ -109,14 +111,11 @@ func (n *Node) exitCode() int {
 	return n.health.exitCode()
 }
 
-// ExitCode is that of the check command, for all the nodes together: what is certainly wrong outweighs what is unknown.
+// ExitCode is that of the check command, for all the nodes together.
 func (s *Status) ExitCode() int {
 	code := ExitOK
 	for _, n := range s.Nodes {
-		if n.exitCode() == ExitWrong {
-			return ExitWrong
-		}
-		code = max(code, n.exitCode())
+		code = worse(code, n.exitCode())
 	}
 	return code
 }

@@ -31,11 +31,7 @@ func (s *Status) WriteTable(w io.Writer, o TableOptions) error {
 		if o.Wide {
 			cells = append(cells, wide...)
 		}
-		for _, cell := range cells {
-			// No cell but the last has a space, or is empty, so that awk can count them.
-			fmt.Fprintf(table, "%.253s\t", cmp.Or(strings.ReplaceAll(terminal.Printable(cell), " ", "_"), "-"))
-		}
-		fmt.Fprintf(table, "%.300s\n", cmp.Or(terminal.Printable(note), "-"))
+		writeRow(table, cells, note)
 	}
 	if !o.NoHeaders {
 		row([]string{"NODE", "IPV4", "IPV6", "REASONS", "BLOCKED", "LAG", "BACKEND", "KUBE-PROXY", "KERNEL"},
@@ -57,6 +53,14 @@ func (s *Status) WriteTable(w io.Writer, o TableOptions) error {
 	return err
 }
 
+// writeRow leaves no cell but the last with a space, or empty, so that awk can count them.
+func writeRow(table io.Writer, cells []string, last string) {
+	for _, cell := range cells {
+		fmt.Fprintf(table, "%.253s\t", cmp.Or(strings.ReplaceAll(terminal.Printable(cell), " ", "_"), "-"))
+	}
+	fmt.Fprintf(table, "%.300s\n", cmp.Or(terminal.Printable(last), "-"))
+}
+
 // byFamily joins the families' values, as in IPv4:unhooked,IPv6:missing_service+affinity.
 func (n *Node) byFamily(values func(family) []string) string {
 	var parts []string
@@ -75,7 +79,7 @@ func lagOf(f family) []string {
 	return []string{duration.HumanDuration(time.Duration(f.Lag * float64(time.Second)))}
 }
 
-// note says why there is no answer, or why a family is unknown.
+// note says why there is no answer or why a family is unknown, and what is amiss without failing the node.
 func (n *Node) note() string {
 	var notes []string
 	for _, name := range familyNames() {
@@ -83,7 +87,22 @@ func (n *Node) note() string {
 			notes = append(notes, f.Message)
 		}
 	}
+	if peers := n.byFamily(firstPeers); peers != "" {
+		notes = append(notes, "silent peers "+peers)
+	}
+	if warnings := n.byFamily(func(f family) []string { return f.Warnings }); warnings != "" {
+		notes = append(notes, "warnings "+warnings)
+	}
 	return cmp.Or(n.Error, strings.Join(slices.Compact(notes), "; "))
+}
+
+func firstPeers(f family) []string {
+	const named = 2
+	peers := slices.Clone(f.SilentPeers[:min(len(f.SilentPeers), named)])
+	if more := f.SilentPeersTotal - len(peers); more > 0 {
+		peers = append(peers, fmt.Sprint(more, " more"))
+	}
+	return peers
 }
 
 func (s *Status) summarise(out io.Writer) {
@@ -100,7 +119,7 @@ func (s *Status) summarise(out io.Writer) {
 
 	table, group := printers.GetNewTabWriter(out), ""
 	words := strings.NewReplacer("kube_proxy_version", "kube-proxy", groupFailing, "failing nodes",
-		groupSilent, "nodes without an answer")
+		groupNoAnswer, "nodes without an answer")
 	for _, c := range s.Common {
 		if c.Group != group {
 			group = c.Group
@@ -113,5 +132,6 @@ func (s *Status) summarise(out io.Writer) {
 		}
 		fmt.Fprintln(table)
 	}
+	s.writeSuspects(table)
 	_ = table.Flush() // to memory
 }
