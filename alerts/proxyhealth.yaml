@@ -398,3 +398,49 @@ groups:
           summary: UDP flows to a Service are stuck on the wrong destination.
           description: "{{ $value }} {{ $labels.ip_family }} UDP flows on {{ $labels.node }} go to something that is not an endpoint. Run: kubectl proxyhealth explain {{ $labels.node }}"
           runbook_url: docs/alerts.md#proxyhealthstaleudpflows
+
+      # Sparse traffic makes a silent peer come and go, so it counts for two more minutes.
+      - record: node_family_peer:proxyhealth_silent_peer:recent
+        expr: group by (cluster, instance, node, ip_family, peer) (last_over_time(proxyhealth_silent_peer_info[2m]))
+
+      - record: node_family:proxyhealth_silent_peers:recent
+        expr: max by (cluster, instance, node, ip_family) (max_over_time(proxyhealth_silent_peers[2m]) > 0)
+
+      # A silence has two ends. It is put down to the peer unless the node finds
+      # more peers silent than there are nodes that find this peer so. So one
+      # node that is cut off raises no alert for the many at the other end.
+      - record: node_family_peer:proxyhealth_silent_peer:at_fault
+        expr: |
+          node_family_peer:proxyhealth_silent_peer:recent
+          unless
+            node_family_peer:proxyhealth_silent_peer:recent
+            * on (cluster, ip_family, peer) group_left ()
+            count by (cluster, ip_family, peer) (node_family_peer:proxyhealth_silent_peer:recent)
+            < on (cluster, instance, ip_family) group_left ()
+            max by (cluster, instance, ip_family) (node_family:proxyhealth_silent_peers:recent)
+
+      # The hold outlasts a node that is shut down while its endpoints are still listed.
+      - alert: ProxyHealthPeerSilent
+        expr: count by (cluster, ip_family, peer) (node_family_peer:proxyhealth_silent_peer:at_fault) >= 2
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Several nodes get no answer from the pods of one node.
+          description: "{{ $value }} nodes get no answer to their {{ $labels.ip_family }} connections to pods on {{ $labels.peer }}. Run: kubectl proxyhealth status"
+          runbook_url: docs/alerts.md#proxyhealthpeersilent
+
+      - alert: ProxyHealthFamilyIsolated
+        expr: |
+          (
+            node_family:proxyhealth_silent_peers:recent
+            - count by (cluster, instance, node, ip_family) (node_family_peer:proxyhealth_silent_peer:at_fault)
+            or node_family:proxyhealth_silent_peers:recent
+          ) >= 2
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A node gets no answer from the pods of several nodes.
+          description: "{{ $labels.node }} gets no answer to its {{ $labels.ip_family }} connections to pods on {{ $value }} nodes. Run: kubectl proxyhealth explain {{ $labels.node }}"
+          runbook_url: docs/alerts.md#proxyhealthfamilyisolated

@@ -2,7 +2,7 @@
 // grafana/proxyhealth.json. It is a module of its own so that Grafana's SDK stays
 // out of the exporter's dependencies.
 //
-// fleet.go and node.go say what each panel asks, and panels.go how it looks. The
+// fleet.go, peers.go and node.go say what each panel asks, and panels.go how it looks. The
 // queries use no recording rule, so the dashboard works without the alerts.
 package main
 
@@ -52,6 +52,7 @@ func build() (dashboard.Dashboard, error) {
 		panels []panel
 	}{
 		{"What is wrong", faultPanels()},
+		{"Between nodes", peerPanels()},
 		{"Fleet", fleetPanels()},
 		{"Node $node", slices.Concat(nodeTables(), nodeGraphs())},
 	} {

@@ -3,24 +3,46 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"proxyhealth_exporter/internal/node/inet"
 )
 
 // familyStatus is what /status and `check --output=json` say is wrong with a family.
 type familyStatus struct {
-	State      string
-	Mismatches []struct{ Reason, Description string }
-	Warnings   []struct{ Reason string }
-	Blocks     []struct {
+	State       string
+	Mismatches  []struct{ Reason, Description string }
+	Warnings    []warning
+	SilentPeers []silentPeer `json:"silent_peers"`
+	Unanswered  []unansweredEndpoint
+	Blocks      []struct {
 		Cause, Description string
 		From               origin
 		Frontends          int
 		Rule               json.RawMessage
 	}
+}
+
+type warning struct {
+	Reason, Description string
+	Remedy              []string
+}
+
+type silentPeer struct {
+	Node       string
+	Since      time.Time
+	Unanswered int
+}
+
+type unansweredEndpoint struct {
+	Service   string
+	Endpoint  netip.AddrPort
+	Pod, Node string
+	recent
 }
 
 func parseFindings(t *testing.T, f inet.Family, document string) familyStatus {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -141,10 +142,15 @@ func (s *signalsLab) conntrack(t *testing.T) {
 				m.WantSome("proxyhealth_conntrack_entries", "ip_family", "IPv4", "protocol", "tcp"),
 				m.Want(1, "proxyhealth_conntrack_entries", "ip_family", "IPv6", "protocol", "tcp"))
 		})
+	for _, n := range s.nodes {
+		for _, f := range inet.Families() {
+			n.mendStaleFlows(t, f, endpoint(f, 99), pick(f, 1, 2))
+		}
+	}
 
 	off := s.nodes[0].StartExporter(t, lab.ExporterOptions{Flags: []string{"--no-collector.conntrack"}})
 	off.AwaitSynced(t)
-	if _, text := off.Get(t, "/metrics"); strings.Contains(text, "proxyhealth_conntrack_") {
+	if _, text := off.Get(t, "/metrics"); regexp.MustCompile(`proxyhealth_(conntrack|recent|silent)_`).MatchString(text) {
 		t.Error("--no-collector.conntrack left conntrack series")
 	}
 }

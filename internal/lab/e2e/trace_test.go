@@ -42,6 +42,9 @@ type tracedOutcome struct {
 	Share              float64
 	BlockedBy          string `json:"blocked_by"`
 	Steps              []int
+	SeenAs             netip.Addr `json:"seen_as"`
+	Recent             *recent    `json:"recent_connections"`
+	OfClient           *recent    `json:"recent_connections_of_client"`
 }
 
 // trace runs the command on the node, requires an exit code, and returns what it printed.

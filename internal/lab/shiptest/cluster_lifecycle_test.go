@@ -49,6 +49,7 @@ func TestClusterLifecycle(t *testing.T) {
 		c.sh(t, regexp.MustCompile(`kubectl .* check`).FindString(notes)+" | grep IPv6")
 	})
 	step(t, "preflight", c.checkPreflight)
+	step(t, "trace from a pod", c.checkTraceFromPod)
 	step(t, "Fargate", c.checkFargate)
 	step(t, "rollouts", func(t *testing.T) {
 		c.checkQuietRollouts(t, pendingAlerts(), `max_over_time(proxyhealth_family_state{state="unknown"}[1h]) > 0`)

@@ -16,13 +16,14 @@ import (
 func (c cluster) createPluginUsers(t *testing.T) {
 	t.Helper()
 	c.sh(t, "kubectl create clusterrole list-nodes --verb=list --resource=nodes\n"+
-		"kubectl create clusterrolebinding list-nodes --clusterrole=list-nodes --user=status --user=status-password --user=preflight")
+		"kubectl create clusterrolebinding list-nodes --clusterrole=list-nodes --user=status --user=status-password "+
+		"--user=preflight --user=service")
 	for i, right := range []struct{ rule, users string }{
-		{"--verb=list --resource=pods", "status status-password explain explain-password exec preflight"},
+		{"--verb=list --resource=pods", "status status-password explain explain-password exec preflight service from-pod"},
 		{"--verb=get --resource=pods/proxy", "status"},
-		{"--verb=create --resource=pods/portforward", "status-password explain explain-password"},
+		{"--verb=create --resource=pods/portforward", "status-password explain explain-password service"},
 		{"--verb=get --resource=secrets --resource-name=" + authSecret, "status-password explain-password"},
-		{"--verb=create --resource=pods/exec", "exec preflight"},
+		{"--verb=create --resource=pods/exec", "exec preflight from-pod"},
 	} {
 		c.sh(t, fmt.Sprintf("kubectl -n kube-system create role right-%d %s\n", i, right.rule)+
 			fmt.Sprintf("kubectl -n kube-system create rolebinding right-%d --role=right-%[1]d --user=%s\n",
@@ -117,6 +118,7 @@ func (c cluster) checkPluginOnPreviousRelease(t *testing.T) {
 	c.expect(t, "kubectl proxyhealth trace node-2 --to default/web --as=exec", 2, "too old for trace")
 	c.expect(t, "kubectl proxyhealth snapshot node-2 --file old.tar.gz --as=exec", 2, "too old for snapshot")
 	c.expect(t, "kubectl proxyhealth preflight --as=preflight", 2, "0 nodes are ready", "2 gave no answer", "too old for preflight")
+	c.expect(t, "kubectl proxyhealth status --service default/web --as=service", 2, "too old for --service", "2 unknown")
 	c.expect(t, "test ! -e old.tar.gz", 0)
 }
 

@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -33,7 +34,9 @@ func TestPrometheus(t *testing.T) {
 	createPod(t, c, sidecar, c.Name, lab.NodeIP(inet.IPv6))
 	p, native := startPrometheus(t, c), startNativePrometheus(t, c)
 	c.Apply(t, lab.App("web", 2)...)
+	c.Apply(t, lab.Slice("other", inet.IPv4, 9), lab.Service("other", inet.IPv4))
 	proxy := c.StartProxy(t, lab.ProxyOptions{Backend: lab.IPTablesNFT})
+	silencePeer(t, c)
 	e := c.StartExporter(t, lab.ExporterOptions{Addr: "0.0.0.0:19249"})
 	e.Await(t, lab.Healthy, lab.Healthy)
 	p.await(t, `proxyhealth_family_state{state="healthy"} == 1`, "node-1 IPv4", "node-1 IPv6")
@@ -62,6 +65,7 @@ func TestPrometheus(t *testing.T) {
 		"ProxyHealthFamilyDown node-1 IPv6", "ProxyHealthFamilyStale node-1 IPv6", "ProxyHealthFleetStale IPv6")
 	p.await(t, blockedAlerts, "ProxyHealthFleetBlocked IPv4", "ProxyHealthTrafficBlocked node-1 IPv4")
 	p.await(t, "up == 1", "node-1", "node-2")
+	p.await(t, `ALERTS{alertname="ProxyHealthPeerSilent", alertstate="firing", peer="elsewhere"}`, "ProxyHealthPeerSilent IPv4")
 	variables, panels := dashboardQueries(t)
 	for _, p := range []prometheus{p, native} {
 		p.await(t, `ALERTS{alertname="ProxyHealthSlowProgramming", alertstate="firing"}`, "ProxyHealthSlowProgramming IPv4")
@@ -75,6 +79,21 @@ func TestPrometheus(t *testing.T) {
 	proxy.Restart(t)
 	p.await(t, `proxyhealth_family_state{state="healthy", ip_family="IPv6"} == 1`, "node-1 IPv6", "node-2 IPv6")
 	p.await(t, strings.Replace(staleAlerts, `, alertstate="firing"`, "", 1))
+}
+
+// silencePeer has the far side drop IPv4, and a pod call two Services there until the test ends.
+func silencePeer(t *testing.T, c *lab.Cluster) {
+	t.Helper()
+	c.Backends.Run(t, "nft", "add table ip far; add chain ip far input { type filter hook input priority 0; policy drop; }")
+	frontends := []netip.AddrPort{c.Frontend(t, "web", inet.IPv4), c.Frontend(t, "other", inet.IPv4)}
+	var calling sync.WaitGroup
+	t.Cleanup(calling.Wait)
+	calling.Go(func() {
+		for i := 0; t.Context().Err() == nil; i++ {
+			_, _ = c.Pod.Reach(frontends[i%2], 100*time.Millisecond) // it is meant to fail
+			time.Sleep(200 * time.Millisecond)
+		}
+	})
 }
 
 // blackholeServices adds or deletes a route that blocks the node's way to every IPv4 Service.

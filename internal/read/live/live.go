@@ -77,7 +77,7 @@ func New(c *config.Config, logger *slog.Logger, question func() *traffic.Questio
 	n.healthPorts = kubeproxy.NewHealthPorts(n.healthAddrs.Load, askEvery, n.newHealth, n.wake.Ring)
 	n.runs = append(n.runs, n.mirror.Run, n.legacy.Run, n.ipvs.Run, n.host.Run, n.proxy.Run, n.healthPorts.Run)
 	if question != nil {
-		n.flows = conntrack.New(question, logger)
+		n.flows = conntrack.New(question, logger, n.wake.Ring)
 		n.runs = append(n.runs, n.flows.Run)
 	}
 

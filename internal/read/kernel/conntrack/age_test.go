@@ -93,6 +93,22 @@ func TestAPassOfAWindowAgoIsAlwaysKept(t *testing.T) {
 	}
 }
 
+func TestAnOpenConnectionIsOldWithinAMinute(t *testing.T) {
+	for interval := minInterval; interval <= timelyInterval; interval += 100 * time.Millisecond {
+		var all sightings
+		opened := time.Now() // just after the first pass
+		for now := opened; ; now = now.Add(interval) {
+			d := all.begin(now, nil)
+			if all = append(all, d.now); now.Sub(opened) > 55*time.Second {
+				t.Fatalf("with passes every %v it is still new after %v", interval, now.Sub(opened)-interval)
+			}
+			if d.old != nil && d.old.at.After(opened) {
+				break
+			}
+		}
+	}
+}
+
 func TestFilterSeldomErrs(t *testing.T) {
 	const open = 100_000
 	var f filter

@@ -45,7 +45,7 @@ func TestPoll(t *testing.T) {
 		judged = append(judged, to.String()+" "+server.String())
 		return service.Name{}, to == server
 	}}
-	p := New(func() *traffic.Question { return q }, slog.New(slog.DiscardHandler))
+	p := New(func() *traffic.Question { return q }, slog.New(slog.DiscardHandler), nil)
 	pass := func(ctx context.Context) Reading {
 		_ = n.Do(func() error { p.loop.Once(ctx); return nil })
 		return p.Reading()
@@ -86,7 +86,7 @@ func TestRestFollowsCost(t *testing.T) {
 
 func TestFirstQuestionEndsTheRest(t *testing.T) {
 	var q *traffic.Question
-	p := New(func() *traffic.Question { return q }, nil)
+	p := New(func() *traffic.Question { return q }, nil, nil)
 	costly := poll.Round{CPU: 10 * time.Second}
 	if rest, r := p.rest(costly), p.loop.Once(t.Context()); rest > questionInterval || !errors.Is(r.Err, poll.ErrSkipped) {
 		t.Errorf("without a question: a rest of %v, and then %v", rest, r.Err)

@@ -43,10 +43,13 @@ type Poller struct {
 	due    time.Time
 }
 
-// New returns a Poller that calls question before each pass. Its result may be nil.
-func New(question func() *traffic.Question, logger *slog.Logger) *Poller {
+// New returns a Poller that calls question before each pass. Its result may be nil. notify is called after each.
+func New(question func() *traffic.Question, logger *slog.Logger, notify func()) *Poller {
 	p := &Poller{question: question}
-	p.loop = poll.New(poll.Options[Pass]{Read: p.read, Deadline: deadline, Rest: p.rest, Logger: logger, Name: "conntrack"})
+	p.loop = poll.New(poll.Options[Pass]{
+		Read: p.read, Deadline: deadline, Rest: p.rest, Logger: logger, Name: "conntrack",
+		Notify: notify, Changed: func(_, _ Pass) bool { return true },
+	})
 	return p
 }
 

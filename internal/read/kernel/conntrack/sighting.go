@@ -3,8 +3,6 @@ package conntrack
 import (
 	"slices"
 	"time"
-
-	"proxyhealth_exporter/internal/judge/traffic"
 )
 
 // sighting is which entries one pass saw, by their ids. Its size doesn't depend on how many there were.
@@ -26,8 +24,9 @@ func (s *sighting) wait(id uint32) {
 // sightings holds the passes that a later one may need, oldest first.
 type sightings []*sighting
 
-// slack lets a pass that is a little less than a window ago stand for its start.
-const slack = 5 * time.Second
+// oldAfter is how long ago a pass must be to stand for the start of the window. It is shorter than that, since a
+// connection may be a whole interval old when it is first seen, and must be old within a minute at any interval.
+const oldAfter = 18 * time.Second
 
 // begin returns the dating for a pass that starts at some time, and drops the passes that are no longer needed.
 func (all *sightings) begin(now time.Time, t *timeouts) *dating {
@@ -36,7 +35,7 @@ func (all *sightings) begin(now time.Time, t *timeouts) *dating {
 		if now.Sub(s.at) > patience {
 			d.last = s
 		}
-		if now.Sub(s.at) >= traffic.Window-slack {
+		if now.Sub(s.at) >= oldAfter {
 			d.old = s
 		}
 	}
