@@ -2,6 +2,7 @@ package traffic
 
 import (
 	"cmp"
+	"hash/maphash"
 	"maps"
 	"net/netip"
 	"slices"
@@ -13,14 +14,37 @@ import (
 // A pass tells apart up to maxPinnedGroups groups of stale flows, and a summary keeps the largest maxPinned.
 const maxPinnedGroups, maxPinned = 1000, 20
 
+// The kernel's work on a large table empties the processor's cache, so each lookup for an entry waits for memory, and
+// adds about a tenth to a pass. So there is only one, and it is made for a batch of entries, whose waits then overlap.
+const (
+	batchSize = 256
+	// maxShortcuts bounds a map that would otherwise grow with frontends times endpoints.
+	maxShortcuts = 1 << 16
+)
+
 // Tally adds up one pass.
 type Tally struct {
 	Question
 	owners owners
 	// servers holds the connections through each Service.
-	servers  map[*service.Objects]map[socket]*server
+	servers map[*service.Objects]map[socket]*server
+	// shortcuts leads from the hash of a flow's two ends to its server, or to nil if it is no Service's.
+	shortcuts map[uint64]*server
+	seed      maphash.Seed
+	batch     []batched
+
 	staleUDP inet.PerFamily[int]
 	pinned   map[Pinned]int
+}
+
+// batched is a flow that has yet to be counted.
+type batched struct {
+	hash     uint64
+	server   *server
+	client   clients
+	ends     [2]socket
+	outcome  Outcome
+	ofClient bool
 }
 
 // socket is an address, a port and a protocol, in a form that is quick to look up: a pass does that for every entry.
@@ -52,7 +76,10 @@ type server struct {
 
 // NewTally returns an empty Tally.
 func NewTally(q Question) *Tally {
-	return &Tally{Question: q, servers: map[*service.Objects]map[socket]*server{}, pinned: map[Pinned]int{}}
+	return &Tally{
+		Question: q, servers: map[*service.Objects]map[socket]*server{}, shortcuts: map[uint64]*server{},
+		seed: maphash.MakeSeed(), batch: make([]batched, 0, batchSize), pinned: map[Pinned]int{},
+	}
 }
 
 // Add takes in one entry. It allocates only for the first that goes to some server.
@@ -63,31 +90,63 @@ func (t *Tally) Add(f *Flow) {
 	if f.Outcome == NoEvidence {
 		return
 	}
+	ends := [...]socket{socketOf(f.To, f.Protocol), socketOf(f.Server, f.Protocol)}
+	t.batch = append(t.batch, batched{
+		hash: maphash.Comparable(t.seed, ends), client: clientAt(f.Client), ends: ends, outcome: f.Outcome,
+		ofClient: f.Client == t.Client,
+	})
+	if len(t.batch) == batchSize {
+		t.countBatch()
+	}
+}
+
+func (t *Tally) countBatch() {
+	for i := range t.batch {
+		b := &t.batch[i]
+		var known bool
+		if b.server, known = t.shortcuts[b.hash]; known {
+			continue
+		}
+		if b.server = t.serverOf(b.ends[0], b.ends[1]); len(t.shortcuts) < maxShortcuts {
+			t.shortcuts[b.hash] = b.server
+		}
+	}
+	for i := range t.batch {
+		if b := &t.batch[i]; b.server != nil {
+			b.server.add(b)
+		}
+	}
+	t.batch = t.batch[:0]
+}
+
+func (s *server) add(b *batched) {
+	s.all.add(b.outcome)
+	if b.ofClient {
+		s.ofClient.add(b.outcome)
+	}
+	if b.outcome == Unanswered {
+		s.failed |= b.client
+	} else {
+		s.served |= b.client
+	}
+}
+
+// serverOf returns nil for another program's DNAT, such as a hostPort's.
+func (t *Tally) serverOf(to, from socket) *server {
 	if t.owners == nil { // an idle node is spared this
 		t.owners = ownersOf(t.Objects)
 	}
-	owner := t.owners.find(socketOf(f.To, f.Protocol))
-	if owner == nil { // another program's DNAT, such as a hostPort's
-		return
+	owner := t.owners.find(to)
+	if owner == nil {
+		return nil
 	}
-	key := socketOf(f.Server, f.Protocol)
-	s := t.servers[owner][key]
-	if s == nil {
-		if t.servers[owner] == nil {
-			t.servers[owner] = map[socket]*server{}
-		}
-		s = &server{}
-		t.servers[owner][key] = s
+	if t.servers[owner] == nil {
+		t.servers[owner] = map[socket]*server{}
 	}
-	s.all.add(f.Outcome)
-	if f.Client == t.Client {
-		s.ofClient.add(f.Outcome)
+	if t.servers[owner][from] == nil {
+		t.servers[owner][from] = &server{}
 	}
-	if f.Outcome == Unanswered {
-		s.failed |= clientAt(f.Client)
-	} else {
-		s.served |= clientAt(f.Client)
-	}
+	return t.servers[owner][from]
 }
 
 func (t *Tally) addIfStale(f *Flow) {
@@ -121,12 +180,16 @@ func (t *Tally) StaleOnly() (all inet.PerFamily[Summary]) {
 
 // each calls visit for every server, with the names that its Service's slices give it.
 func (t *Tally) each(visit func(Endpoint, *server)) {
+	t.countBatch()
 	for owner, servers := range t.servers {
 		for _, f := range inet.Families() {
-			places := owner.Places(f)
+			var places map[netip.Addr]service.Place
 			for key, s := range servers {
 				if key.family != f {
 					continue
+				}
+				if places == nil {
+					places = owner.Places(f)
 				}
 				addr := key.addrPort()
 				place := places[addr.Addr()]
