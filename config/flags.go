@@ -53,7 +53,7 @@ func newFlags() *flags {
 		Default("http://127.0.0.1:10249/metrics").StringVar(&c.KubeProxyURL)
 	app.Flag("iptables.lock-dir", "Writable directory for the private lock file of legacy iptables. Default: the temporary directory.").
 		PlaceHolder("DIR").StringVar(&c.LockDir)
-	app.Flag("collector.conntrack", "Count conntrack entries and stale UDP flows.").
+	app.Flag("collector.conntrack", "Count conntrack entries, recent connections and stale UDP flows.").
 		Default("true").BoolVar(&c.Conntrack)
 	app.Flag("collector.mismatch-info", "Name the Services with the oldest overdue mismatches in a metric.").
 		Default("true").BoolVar(&c.MismatchInfo)

@@ -67,6 +67,15 @@ func testRealExporters(t *testing.T, c *cluster) {
 	c.plugin(t, "status", lab.NodeName, "--no-headers", "-o", "wide").expect(t, 1,
 		`node-1 healthy stale IPv6:missing_endpoint - IPv6:\w+ nftables 1.34.3 - zone-a kube-system/exporter-node-1 -`)
 
+	c.Sysctl(t, "net/ipv4/ip_forward", "0")
+	lab.Eventually(t, func() error {
+		if r := c.plugin(t, "status", lab.NodeName); !strings.HasSuffix(r.stdout, "warnings IPv4:forwarding_off\n") {
+			return fmt.Errorf("got %+v", r)
+		}
+		return nil
+	})
+	c.Sysctl(t, "net/ipv4/ip_forward", "1")
+
 	var got struct {
 		Nodes []struct {
 			lab.Health
@@ -232,6 +241,8 @@ func testRights(t *testing.T, c *cluster) {
 	says("", "status", "open")
 	says(lack+"get secrets/login"+here, "status", "locked")
 	says(lack+"create pods/portforward"+here, "explain", "open")
+	says(lack+"create pods/portforward"+here, "status", "open", "--service", "shop/cart")
+	says(lack+"get pods in namespace shop\n", "trace", "--from-pod", "shop/web-1", "--to", "shop/cart")
 	says(lack+"create pods/exec"+here, "trace", "open", "--to", "shop/cart")
 	says(lack+"create pods/exec"+here, "preflight", "open", "locked")
 
@@ -244,19 +255,24 @@ func testRights(t *testing.T, c *cluster) {
 
 func testBadInput(t *testing.T, c *cluster) {
 	for args, want := range map[string]string{
-		"status -o yaml":            "must be one of text, json, wide",
-		"status -l a=(":             "--selector",
-		"status -l pool=none":       "no Linux node matches",
-		"status --token=wrong":      "Unauthorized",
-		"status --context=absent":   `context "absent" does not exist`,
-		"explain":                   "give one node",
-		"explain a b":               "give one node",
-		"explain nowhere":           `no exporter runs on a node named "nowhere"`,
-		"trace a":                   `"to" not set`,
-		"snapshot a":                "give --file",
-		"preflight --to-mode=ipvs":  `"ipvs" is not nftables`,
-		"preflight --concurrency=0": "at least 1",
-		"stats":                     "unknown command",
+		"status -o yaml":                           "must be one of text, json, wide",
+		"status -l a=(":                            "--selector",
+		"status -l pool=none":                      "no Linux node matches",
+		"status --token=wrong":                     "Unauthorized",
+		"status --context=absent":                  `context "absent" does not exist`,
+		"explain":                                  "give one node",
+		"explain a b":                              "give one node",
+		"explain nowhere":                          `no exporter runs on a node named "nowhere"`,
+		"trace a":                                  `"to" not set`,
+		"trace --to=a/b":                           "give one node",
+		"trace a --from-pod=a/b --to=a/b":          "takes no NODE",
+		"trace --from-pod=web-1 --to=a/b":          "NAMESPACE/NAME",
+		"trace --from-pod=default/absent --to=a/b": `"absent" not found`,
+		"status --service=cart":                    "NAMESPACE/NAME",
+		"snapshot a":                               "give --file",
+		"preflight --to-mode=ipvs":                 `"ipvs" is not nftables`,
+		"preflight --concurrency=0":                "at least 1",
+		"stats":                                    "unknown command",
 	} {
 		c.plugin(t, strings.Fields(args)...).fails(t, want)
 	}

@@ -17,6 +17,7 @@ type familyStatus struct {
 	State       string
 	Mismatches  []struct{ Reason, Description string }
 	Warnings    []warning
+	Recent      recent       `json:"recent_connections"`
 	SilentPeers []silentPeer `json:"silent_peers"`
 	Unanswered  []unansweredEndpoint
 	Blocks      []struct {

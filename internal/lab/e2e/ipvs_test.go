@@ -125,6 +125,7 @@ func ipvsNodeTests(t *testing.T, c *lab.Cluster) {
 	}{
 		{"healthy", n.testHealthy},
 		{"platforms", n.testPlatforms},
+		{"recent connections", n.testRecentConnections},
 		{"damage", n.testDamage},
 		{"whole connections", n.testWholeConnections},
 		{"bridge netfilter not loaded", n.testBridgeModule},

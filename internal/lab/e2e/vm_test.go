@@ -124,6 +124,9 @@ func vmSmoke(t *testing.T, c *lab.Cluster, backend lab.Backend) {
 	e.Await(t, lab.Healthy, lab.Healthy)
 	awaitSum(t, e, 5, "proxyhealth_endpoints_programmed", "ip_family", "IPv6")
 
+	if backend == lab.NFTables {
+		vmOffloadedFlows(t, &node{Cluster: c, exporter: e})
+	}
 	if backend.Mode() == "iptables" {
 		awaitSum(t, e, invalid[inet.IPv4]+invalid[inet.IPv6], counter, "counter", dropped)
 	}

@@ -36,6 +36,7 @@ func (c cluster) checkTraceFromPod(t *testing.T) {
 	})
 	step(t, "the network between them", s.checkNetwork)
 	step(t, "rules at either end", s.checkRules)
+	step(t, "an overlay's port", s.checkOverlay)
 	step(t, "no exporter", s.checkWithoutExporter)
 	c.sh(t, "kubectl -n shop delete pods,services --all")
 }
@@ -153,6 +154,29 @@ func (s shop) checkRules(t *testing.T) {
 	s.trace(t, "web-1", "empty", 1, atClient, "no ready endpoint", "REJECT")
 	s.expect(t, "kubectl proxyhealth trace --from-pod shop/web-1 --to shop/crat", 2, "misspelt")
 	s.expect(t, "kubectl proxyhealth trace --from-pod shop/web-1 --to shop/cart --as=exec", 2, "right to get pods in namespace shop")
+}
+
+// checkOverlay sends the pods' IPv4 through VXLAN, as flannel does, and then closes its port on the far node.
+func (s shop) checkOverlay(t *testing.T) {
+	for i, n := range s.Nodes {
+		other := s.Nodes[1-i]
+		n.Pipe(t, fmt.Sprintf("link add overlay type vxlan id 1 local %v remote %v dstport 8472\nlink set overlay up\n"+
+			"address add 10.244.%d.0/32 dev overlay\nroute add 10.244.%d.0/25 via 10.244.%[4]d.0 dev overlay onlink\n",
+			n.IP(inet.IPv4), other.IP(inet.IPv4), 1+i, 2-i), "ip", "-batch", "-")
+		defer n.Run(t, "ip", "link", "delete", "overlay")
+	}
+	if !s.works(t, "web-1", "cart", inet.IPv4) {
+		t.Fatal("the overlay does not work")
+	}
+	s.trace(t, "web-1", "cart", 0)
+	const rule = "INPUT -p udp -m udp --dport 8472 -j DROP"
+	s.far.Run(t, "iptables-nft", strings.Fields("-I "+rule)...)
+	defer s.far.Run(t, "iptables-nft", strings.Fields("-D "+rule)...)
+	if s.works(t, "web-1", "cart", inet.IPv4) {
+		t.Fatal("the fault does not break connections")
+	}
+	s.trace(t, "web-1", "cart", 1, "stopped on node-2", "the tunnel overlay", rule)
+	s.near.Run(t, "conntrack", "--flush")
 }
 
 // checkWithoutExporter keeps the DaemonSet off one node, as a taint or a selector does.

@@ -83,7 +83,7 @@ func lines(t *testing.T, s *snapshot.Snapshot) map[string][]string {
 }
 
 func sameValues() cmp.Option {
-	return cmp.Options{cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{}), cmpopts.EquateEmpty()}
+	return cmp.Options{cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{}, service.NodeName{}), cmpopts.EquateEmpty()}
 }
 
 func TestFilesSurviveASnapshot(t *testing.T) {
@@ -114,7 +114,7 @@ func fill(v reflect.Value) {
 	for _, sample := range []any{
 		netip.MustParseAddr("10.0.0.1"), netip.MustParsePrefix("10.0.0.0/8"), time.Unix(7, 0).UTC(), 7 * time.Second, inet.UDP,
 		inet.IPv4, inet.PerFamily[netip.Addr]{netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("fd00::1")},
-		map[string]bool{"a": true},
+		map[string]bool{"a": true}, service.NodeNamed("a"),
 	} {
 		if v.Type() == reflect.TypeOf(sample) {
 			v.Set(reflect.ValueOf(sample))

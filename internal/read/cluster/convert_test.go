@@ -28,7 +28,7 @@ func parse[T any](t *testing.T, text string) *T {
 
 func same[T any](t *testing.T, want, got T) {
 	t.Helper()
-	if diff := cmp.Diff(want, got, cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{})); diff != "" {
+	if diff := cmp.Diff(want, got, cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{}, service.NodeName{})); diff != "" {
 		t.Errorf("(-want +got):\n%s", diff)
 	}
 }
@@ -86,8 +86,9 @@ func TestSlice(t *testing.T) {
 		Name: "cart-1", Service: service.Name{Namespace: "shop", Name: "cart"}, Family: inet.IPv4,
 		Ports: []service.Port{{Protocol: inet.TCP, Port: 8080}, {Name: "dns", Protocol: inet.UDP, Port: 53}},
 		Endpoints: []service.Endpoint{
-			{Addr: addr("10.0.0.1"), Ready: true, Serving: true, HasNode: true, Local: true, HasNodeHints: true, ForThisNode: true, Zones: "a,b"},
-			{Addr: addr("10.0.0.10"), Serving: true, HasNode: true, HasNodeHints: true},
+			{Addr: addr("10.0.0.1"), Ready: true, Serving: true, HasNode: true, Local: true, HasNodeHints: true, ForThisNode: true, Zones: "a,b",
+				Node: service.NodeNamed("here")},
+			{Addr: addr("10.0.0.10"), Serving: true, HasNode: true, HasNodeHints: true, Node: service.NodeNamed("there")},
 			{Addr: addr("10.0.0.3"), Terminating: true},
 		},
 		Triggered: time.Date(2025, 1, 2, 2, 4, 5, 5e8, time.UTC), OtherProxyLabel: true, Managed: true,

@@ -56,7 +56,7 @@ func (w *traceWords) conclusion(t *follow.Trace) string {
 			got += ": " + why
 		}
 		if recent := w.recent(t); recent.Unanswered > 0 {
-			got += ". But " + shareText(recent) + " went unanswered, so look beyond this node"
+			got += ". But " + shareText(recent) + " went unanswered: look at those endpoints, and the way to them"
 		}
 		return got
 	}

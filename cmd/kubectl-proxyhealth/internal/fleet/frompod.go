@@ -19,6 +19,9 @@ import (
 // maxEndpoints bounds those of a family that are followed. Each takes a trace, which lists the cluster's Services.
 const maxEndpoints = 4
 
+// fromNode is the origin of a pod on the host's network.
+const fromNode = "node"
+
 // PodTrace is one pod's connections to a target, through the nodes at both ends. Its JSON fields are public.
 type PodTrace struct {
 	Pod  string `json:"pod"`
@@ -128,7 +131,7 @@ func sourcesOf(pod *corev1.Pod, target string) (sources []string, _ error) {
 	case pod.Spec.NodeName == "" || len(pod.Status.PodIPs) == 0:
 		return nil, errors.New("has no address yet")
 	case pod.Spec.HostNetwork:
-		return []string{"node"}, nil
+		return []string{fromNode}, nil
 	}
 	host, _, _ := strings.Cut(target, "/")
 	to, _ := netip.ParseAddrPort(strings.TrimSpace(host))

@@ -18,9 +18,12 @@ func (p *Path) conclude(client, doubt string) {
 	case client:
 		passes, suspect = client+", which has both ends, would pass it", "the pod"
 	}
-	whose := "from " + client
-	if p.OfPod {
+	whose := "from other clients on " + client
+	switch {
+	case p.OfPod:
 		whose = "from this pod"
+	case p.start.From == fromNode: // which conntrack doesn't tell from the node's other programs
+		whose = "from " + client
 	}
 	recent := cmp.Or(p.Recent, &Counts{})
 	total := terminal.Count(recent.Answered+recent.Unanswered, "recent connection", "recent connections") + " " + whose

@@ -44,7 +44,7 @@ func (all *sightings) begin(now time.Time, t *timeouts) *dating {
 }
 
 // filter is a Bloom filter. It takes a new connection for an old one once in 400 times beside 100,000 that are open,
-// and once in two or three beside a million. That connection then goes uncounted.
+// and once in two beside a million. That connection then goes uncounted.
 type filter [filterBits / 64]uint64
 
 const filterBits = 1 << 21 // 256 KiB
