@@ -119,7 +119,7 @@ func TestTracePointsAtTheFault(t *testing.T) {
 		},
 		edited("--to-destination 10.244.1.5", "10.244.1.5", "10.244.9.9"): {
 			"WRONG [stale_endpoint]", "10.244.9.9:8080" + goesWrong, "(NOT WANTED)",
-			"=> sent to 10.244.0.6:8080, masqueraded Note",
+			"=> sent to 10.244.0.6:8080, masqueraded Endpoints: 10.244.0.6:8080 on node-a 10.244.9.9:8080 no ready endpoint Note",
 		},
 		edited("--probability", "0.50000000000", "0.1"): {
 			"WRONG [weights]", "10% of connections", goesWrong, "90% of connections",
