@@ -74,6 +74,18 @@ func testRealExporters(t *testing.T, c *cluster) {
 		}
 		return nil
 	})
+	for service, want := range map[string]string{
+		"default/web":   `"known":true,"findings":\[{"ip_family":"IPv6","kind":"wrong".*{"ip_family":"IPv4","kind":"blocked".*ip_forward`,
+		"default/other": `"known":false,"findings":\[\]`,
+		"web":           "not a Service name",
+	} {
+		lab.Eventually(t, func() error {
+			if _, body := e.Get(t, "/status?service="+service); !regexp.MustCompile(want).MatchString(body) {
+				return fmt.Errorf("%s gives %s", service, body)
+			}
+			return nil
+		})
+	}
 	c.Sysctl(t, "net/ipv4/ip_forward", "1")
 
 	var got struct {

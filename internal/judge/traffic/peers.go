@@ -21,6 +21,8 @@ type clients uint64
 
 func clientAt(a netip.Addr) clients { return 1 << (a.As16()[15] % 64) }
 
+func (c clients) isOne() bool { return bits.OnesCount64(uint64(c)) == 1 }
+
 // peerID is a node in one family.
 type peerID struct {
 	node   string
@@ -34,33 +36,52 @@ type evidence struct {
 	served, failed clients
 	unanswered     int
 	services       several[service.Name]
-	pods           several[pod]
+	// Pods on the host's network share an address, and differ only in name.
+	addrs several[netip.Addr]
+	pods  several[service.Name]
 }
 
-// pod tells pods apart by their names, since those on the host's network share an address, or else by that.
-type pod struct {
-	name service.Name
-	addr netip.Addr
-}
-
-func podOf(e Endpoint) pod {
-	if e.Pod == "" {
-		return pod{addr: e.Addr.Addr()}
+// add takes in the connections to one endpoint. counts is false where its failures say nothing of the peer.
+func (v *evidence) add(e Endpoint, s *server, counts bool) {
+	if v.served |= s.served; e.Unanswered == 0 || !counts {
+		return
 	}
-	return pod{name: service.Name{Namespace: e.Service.Namespace, Name: e.Pod}}
+	v.failed, v.unanswered = v.failed|s.failed, v.unanswered+e.Unanswered
+	v.services.add(e.Service)
+	if v.addrs.add(e.Addr.Addr()); e.Pod != "" {
+		v.pods.add(service.Name{Namespace: e.Service.Namespace, Name: e.Pod})
+	}
+}
+
+// answersNone needs two pods as well as two Services, since one pod may be behind both, and behind a NetworkPolicy.
+func (v *evidence) answersNone() bool {
+	return v.served == 0 && v.services.isSeveral && (v.addrs.isSeveral || v.pods.isSeveral)
+}
+
+// isOneDeniedClient reports whether the likelier cause is a client that policy denies on the far side, which looks
+// just like a broken path. That client fails alone here, has never had an answer from the peer, and fails elsewhere too.
+// other is the same peer in the other family, which policy seldom treats differently.
+func (v *evidence) isOneDeniedClient(other evidence, everServed, failWidely clients) bool {
+	switch {
+	case !v.failed.isOne() || v.failed&everServed != 0:
+		return false
+	case other.failed == 0 && other.served != 0:
+		return false
+	}
+	return v.failed&failWidely != 0 || other.failed.isOne()
 }
 
 // several notes whether it has been given more than one value.
 type several[T comparable] struct {
-	first      T
-	any, isTwo bool
+	first               T
+	hasFirst, isSeveral bool
 }
 
 func (s *several[T]) add(v T) {
-	if !s.any {
-		s.first, s.any = v, true
+	if !s.hasFirst {
+		s.first, s.hasFirst = v, true
 	}
-	s.isTwo = s.isTwo || v != s.first
+	s.isSeveral = s.isSeveral || v != s.first
 }
 
 // Watch finds the silent peers in a series of passes. The zero value has seen none.
@@ -82,17 +103,11 @@ func (w *Watch) Sum(t *Tally, now time.Time) inet.PerFamily[Summary] {
 		if e.Unanswered > 0 || t.Once && e.Answered > 0 {
 			sum.Endpoints = append(sum.Endpoints, e)
 		}
-		if e.Node == "" {
-			return
+		if e.Node != "" {
+			peer := found[id]
+			peer.add(e, s, e.Ready && !slices.Contains(t.Ignored, e.Service))
+			found[id] = peer
 		}
-		peer := found[id]
-		peer.served |= s.served
-		if e.Unanswered > 0 && e.Ready && !slices.Contains(t.Ignored, e.Service) {
-			peer.failed, peer.unanswered = peer.failed|s.failed, peer.unanswered+e.Unanswered
-			peer.services.add(e.Service)
-			peer.pods.add(podOf(e))
-		}
-		found[id] = peer
 	})
 
 	for id, since := range w.silent(found, now) {
@@ -129,15 +144,8 @@ func (w *Watch) silent(found map[peerID]evidence, now time.Time) map[peerID]time
 		m := w.peers[id]
 		m.served, m.seen = m.served|peer.served, now
 		w.peers[id] = m
-
-		// A client that policy denies on the far side looks just like a broken path. It is the likelier cause if no
-		// other client fails here, it fails on other peers too, and this one has never answered it. But policy seldom
-		// tells the families apart.
 		other := found[peerID{id.node, id.family.Other()}]
-		isDenied := bits.OnesCount64(uint64(peer.failed)) == 1 && peer.failed&failWidely[id.family]&^m.served != 0 &&
-			(other.served == 0 || other.failed != 0)
-		// One pod may be behind several Services, and behind a NetworkPolicy.
-		if peer.served == 0 && peer.services.isTwo && peer.pods.isTwo && !isDenied {
+		if peer.answersNone() && !peer.isOneDeniedClient(other, m.served, failWidely[id.family]) {
 			silent[id] = cmp.Or(m.silentSince, now)
 		}
 	}

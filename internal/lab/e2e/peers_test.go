@@ -103,6 +103,8 @@ func startPeersLab(t *testing.T) *peersLab {
 	// A wired node's are shorter than the kernel's own.
 	p.Sysctl(t, "net/netfilter/nf_conntrack_tcp_timeout_syn_sent", "120")
 	p.Sysctl(t, "net/netfilter/nf_conntrack_udp_timeout", "30")
+	// The lab's clients hang up with a reset, and most others close in the ordinary way.
+	p.Sysctl(t, "net/netfilter/nf_conntrack_tcp_timeout_close", "120")
 	group{p.node}.settle(t)
 	return p
 }
@@ -209,8 +211,12 @@ func TestSilentPeers(t *testing.T) {
 	})
 	dropNew(t, p.Backends) // from here on it tracks connections
 	useStream := p.openStream(t)
-	for _, name := range []string{"cut-a", "cut-b"} {
-		must(t, p.Call(t, lab.Connection{From: p.Pod, Protocol: inet.TCP, To: p.frontends[name][inet.IPv6]}).Err())
+	// The pod has had answers from every peer, so that none is quiet only because it is taken for a denied client.
+	for peer := range peerEndpoints() {
+		protocol, _ := inet.ParseProtocol(string(protocolOf(peer)))
+		for _, f := range inet.Families() {
+			must(t, p.Call(t, lab.Connection{From: p.Pod, Protocol: protocol, To: p.frontends[peer+"-a"][f]}).Err())
+		}
 	}
 	p.edit(t, "drained", peerEndpoints()["drained"], func(s *discoveryv1.EndpointSlice) {
 		s.Endpoints[0].Conditions = discoveryv1.EndpointConditions{Ready: new(false), Serving: new(true), Terminating: new(true)}
@@ -252,7 +258,7 @@ func TestSilentPeers(t *testing.T) {
 	})
 	p.requireSilenceShown(t)
 
-	// The rules can't tell a node that is shut down from one that is cut off. It must be gone long before an alert's hold ends.
+	// Nothing here tells a node that is shut down from one that is cut off. It must clear long before an alert's hold ends.
 	p.edit(t, "shut-down", peerEndpoints()["shut-down"], func(s *discoveryv1.EndpointSlice) { s.Endpoints[0].Conditions.Ready = new(false) })
 	phase(false, func(silent []string, elapsed time.Duration) bool {
 		if len(silent) > 0 && elapsed > 45*time.Second {

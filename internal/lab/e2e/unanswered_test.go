@@ -65,10 +65,6 @@ func hasAddr(text string, a netip.Addr) bool {
 // callMany makes some connections to a Service, and returns what the client saw, once a lost one counts as such.
 func callMany(t *testing.T, c *lab.Cluster, conn lab.Connection, calls int) (seen recent) {
 	t.Helper()
-	// These outlast the commands on a busy machine. The lab's clients hang up with a reset.
-	for _, state := range []string{"tcp_timeout_close", "tcp_timeout_syn_sent", "udp_timeout"} {
-		c.Sysctl(t, "net/netfilter/nf_conntrack_"+state, "120")
-	}
 	c.Run(t, "conntrack", "--flush")
 	for range calls {
 		if c.Call(t, conn).Fate == lab.Answered {

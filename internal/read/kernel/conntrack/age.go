@@ -86,47 +86,45 @@ func (d *dating) outcome(e *entry) traffic.Outcome {
 	if !e.isTranslated() || !traffic.NeedsAnswer(e.Protocol, e.To, e.Server) {
 		return traffic.NoEvidence
 	}
-	id, left := uint32(e.id.Uint()), time.Duration(e.timeout.Uint())*time.Second
 	if !e.has(ruleset.StatusSeenReply) {
-		return d.withoutReply(e, id, left)
+		return d.withoutReply(e)
 	}
 
-	state := e.tcpState()
-	if state != timeWait && state != closed { // those get no more packets
-		d.now.answered.add(id)
+	if e.state != timeWait && e.state != closed { // those get no more packets
+		d.now.answered.add(e.id)
 	}
 	// undated is set where the timer was set by another timeout than that of the state.
-	timeout, undated := d.udp, left > d.udp
+	timeout, undated := d.udp, e.left > d.udp
 	switch {
-	case d.old != nil && d.old.answered.has(id):
+	case d.old != nil && d.old.answered.has(e.id):
 		return traffic.NoEvidence
 	case e.has(statusOffload):
 		return traffic.Offloaded
 	case e.Protocol == inet.UDP:
-	case state < synReceived || state > closed:
+	case e.state < synReceived || e.state > closed:
 		return traffic.NoEvidence
 	default:
 		short := max(d.unacknowledged, d.retransmitting)
-		timeout, undated = d.tcp[state], left <= short && short < d.tcp[state]
+		timeout, undated = d.tcp[e.state], e.left <= short && short < d.tcp[e.state]
 	}
-	if isRecent(timeout-left) || undated && d.old != nil {
+	if isRecent(timeout-e.left) || undated && d.old != nil {
 		return traffic.Answered
 	}
 	return traffic.NoEvidence
 }
 
 // withoutReply judges an entry that has had no reply.
-func (d *dating) withoutReply(e *entry, id uint32, left time.Duration) traffic.Outcome {
-	idle := d.udp - left
+func (d *dating) withoutReply(e *entry) traffic.Outcome {
+	idle := d.udp - e.left
 	if e.Protocol == inet.TCP {
-		idle = d.tcp[synSent] - left
+		idle = d.tcp[synSent] - e.left
 	}
-	if e.has(statusOffload) || e.Protocol == inet.TCP && e.tcpState() != synSent || !isRecent(idle) {
+	if e.has(statusOffload) || e.Protocol == inet.TCP && e.state != synSent || !isRecent(idle) {
 		return traffic.NoEvidence
 	}
-	d.now.wait(id)
+	d.now.wait(e.id)
 	// A client that keeps asking keeps the timer full: with UDP always, and with TCP before Linux 5.14.
-	if idle > patience || d.last != nil && d.last.waiting[id] {
+	if idle > patience || d.last != nil && d.last.waiting[e.id] {
 		return traffic.Unanswered
 	}
 	return traffic.NoEvidence

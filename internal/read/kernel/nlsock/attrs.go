@@ -22,8 +22,8 @@ const (
 	typeMask   = ^uint16(unix.NLA_F_NESTED | unix.NLA_F_NET_BYTEORDER)
 )
 
-// next splits off the first attribute.
-func (a Attrs) next() (typ uint16, payload, rest Attrs, ok bool) {
+// Next splits off the first attribute, if there is a whole one.
+func (a Attrs) Next() (typ uint16, payload, rest Attrs, ok bool) {
 	if len(a) < attrHeader {
 		return 0, nil, nil, false
 	}
@@ -38,7 +38,7 @@ func (a Attrs) next() (typ uint16, payload, rest Attrs, ok bool) {
 func (a Attrs) All() iter.Seq2[uint16, Attrs] {
 	return func(yield func(uint16, Attrs) bool) {
 		for {
-			typ, payload, rest, ok := a.next()
+			typ, payload, rest, ok := a.Next()
 			if !ok || !yield(typ, payload) {
 				return
 			}
@@ -51,7 +51,7 @@ func (a Attrs) All() iter.Seq2[uint16, Attrs] {
 func (a Attrs) Valid() bool {
 	for len(a) > 0 {
 		var ok bool
-		if _, _, a, ok = a.next(); !ok {
+		if _, _, a, ok = a.Next(); !ok {
 			return false
 		}
 	}
