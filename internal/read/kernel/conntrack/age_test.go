@@ -84,8 +84,8 @@ func TestOnlyRecentConnectionsCount(t *testing.T) {
 func TestAPassOfAWindowAgoIsAlwaysKept(t *testing.T) {
 	var all sightings
 	now := time.Now()
-	for i, rest := range []time.Duration{0, 100, 15, 15, 15, 25, 15, 20, 15} {
-		now = now.Add(rest * time.Second)
+	for i, rest := range []int{0, 100, 15, 15, 15, 25, 15, 20, 15} {
+		now = now.Add(time.Duration(rest) * time.Second)
 		d := all.begin(now, nil)
 		if all = append(all, d.now); i > 0 && (d.old == nil || d.last != all[len(all)-2]) || len(all) > 3 {
 			t.Errorf("pass %d: %d are kept, and the old one is %p", i, len(all), d.old)
