@@ -150,3 +150,24 @@ tests:
       - eval_time: 20m
         expr: group by (alertname, node, peer) (last_over_time(ALERTS{alertstate="firing", alertname=~".*Silent|.*Isolated"}[20m]))
         exp_samples: []
+
+  - name: a rack of more peers than a node names makes no other node isolated
+    interval: 30s
+    input_series:
+      - series: 'proxyhealth_silent_peer_info{instance="a", node="a", ip_family="IPv6", peer="x"}'
+        values: 1x40
+      - series: 'proxyhealth_silent_peers{instance="a", node="a", ip_family="IPv6"}'
+        values: 3x40
+      - series: 'proxyhealth_silent_peer_info{instance="b", node="b", ip_family="IPv6", peer="x"}'
+        values: 1x40
+      - series: 'proxyhealth_silent_peers{instance="b", node="b", ip_family="IPv6"}'
+        values: 3x40
+      - series: 'proxyhealth_silent_peer_info{instance="c", node="c", ip_family="IPv6", peer="x"}'
+        values: 1x40
+      - series: 'proxyhealth_silent_peers{instance="c", node="c", ip_family="IPv6"}'
+        values: 3x40
+    promql_expr_test:
+      - eval_time: 20m
+        expr: group by (alertname, node, peer) (last_over_time(ALERTS{alertstate="firing", alertname=~".*Silent|.*Isolated"}[20m]))
+        exp_samples:
+          - {labels: '{alertname="ProxyHealthPeerSilent", peer="x"}', value: 1}

@@ -50,7 +50,7 @@ func (r result) fails(t *testing.T, want string) {
 func testRealExporters(t *testing.T, c *cluster) {
 	c.Apply(t, lab.App("web", 2)...)
 	proxy := c.StartProxy(t, lab.ProxyOptions{Backend: lab.NFTables})
-	e := c.StartExporter(t, lab.ExporterOptions{Addr: address(19249)})
+	e := c.StartExporter(t, lab.ExporterOptions{Addr: address(19249), Flags: []string{"--web.status-allow-remote"}})
 	e.Await(t, lab.Healthy, lab.Healthy)
 	sidecar := exporterPod(lab.NodeName, 0)
 	sidecar.Annotations = nil

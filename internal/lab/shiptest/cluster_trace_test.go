@@ -142,7 +142,7 @@ func (s shop) checkRules(t *testing.T) {
 				t.Fatal("the real connection does the opposite")
 			}
 			if tc.stops == "" {
-				s.trace(t, tc.pod, tc.service, 0, "nothing on the nodes stops it")
+				s.trace(t, tc.pod, tc.service, 0, "nothing on the nodes stops it, and recent connections were answered")
 				return
 			}
 			out := s.trace(t, tc.pod, tc.service, 1, tc.family.String(), tc.stops, "-A "+tc.rules[len(tc.rules)-1].text)

@@ -153,6 +153,25 @@ func listed(s *snapshot.Snapshot) (all []any) {
 	return all
 }
 
+func TestAnOldPlaceholderIsNoNodesName(t *testing.T) {
+	s := must(Load(t.Context(), Files{Snapshot: "../../lab/testdata/snapshots/v2-kube-router.tar.gz"}))
+	_, all := s.API.Lists()
+	remote := 0
+	for _, slice := range all {
+		for _, e := range slice.Endpoints {
+			if e.HasNode && !e.Local {
+				remote++
+			}
+			if !e.Local && e.Node.String() != "" {
+				t.Errorf("%v is on %q", e.Addr, e.Node)
+			}
+		}
+	}
+	if remote == 0 || s.Details.Traffic[inet.IPv4].Counted {
+		t.Errorf("%d endpoints are on other nodes, and the traffic is %+v", remote, s.Details.Traffic)
+	}
+}
+
 func TestEveryFieldIsSaved(t *testing.T) {
 	var all struct {
 		Service *service.Service

@@ -60,6 +60,7 @@ func traceAmong(t *testing.T, nodes map[string]string) (_ *PodTrace, followed []
 
 func TestOneConclusionFromBothNodes(t *testing.T) {
 	quiet, deaf := branchTo("far", 1, 0), branchTo("far", 1, 3)
+	many := []string{quiet, branchTo("far", 2, 0), branchTo("far", 3, 0), branchTo("far", 4, 0), branchTo("far", 5, 0)}
 	const blocked = `{"verdict": "drop", "blocked_by": "firewall", "endpoint": "10.0.1.2:80", "steps": [7]}`
 	for _, tc := range []struct {
 		near, far string
@@ -68,6 +69,7 @@ func TestOneConclusionFromBothNodes(t *testing.T) {
 		says      string
 	}{
 		{traceOf("true", quiet), traceOf("true"), Passes, 0, "No recent connection shows"},
+		{traceOf("true", many...), traceOf("true"), Passes, 0, "the 4 endpoints that were followed. No recent connection shows"},
 		{traceOf("true", deaf), traceOf("true"), Unanswered, 1, "3 of 3 recent connections from other clients on near"},
 		{traceOf("true", deaf), traceOf("false"), StoppedAtEndpoint, 1, "the rule"},
 		{traceOf("true", quiet), traceOf("null"), CantTell, 2, "can't tell on far"},

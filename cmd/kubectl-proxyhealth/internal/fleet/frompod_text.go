@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 
 	"proxyhealth_exporter/internal/show/terminal"
@@ -49,7 +50,14 @@ func (p *Path) conclude(client, doubt string) {
 func (t *PodTrace) conclusion() string {
 	worst := t.Paths[0]
 	if worst.Result == Passes && len(t.Paths) > 1 {
-		return "nothing on the nodes stops it, and no recent connection went unanswered"
+		text := "nothing on the nodes stops it"
+		if t.Skipped > 0 {
+			text += fmt.Sprintf(" on the way to the %d endpoints that were followed", len(t.Paths))
+		}
+		if slices.ContainsFunc(t.Paths, func(p *Path) bool { return p.Recent != nil && p.Recent.Answered > 0 }) {
+			return text + ", and recent connections were answered"
+		}
+		return text + ". No recent connection shows whether it is answered"
 	}
 	text := worst.Description
 	if len(t.Paths) > 1 {

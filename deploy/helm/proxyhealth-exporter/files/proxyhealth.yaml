@@ -430,13 +430,14 @@ groups:
           description: "{{ $value }} nodes get no answer to their {{ $labels.ip_family }} connections to pods on {{ $labels.peer }}. Run: kubectl proxyhealth status"
           runbook_url: docs/alerts.md#proxyhealthpeersilent
 
+      # A node names only five peers, so those stand for the rest.
       - alert: ProxyHealthFamilyIsolated
         expr: |
-          (
-            node_family:proxyhealth_silent_peers:recent
+          node_family:proxyhealth_silent_peers:recent >= 2
+          unless
+            count by (cluster, instance, node, ip_family) (node_family_peer:proxyhealth_silent_peer:recent)
             - count by (cluster, instance, node, ip_family) (node_family_peer:proxyhealth_silent_peer:at_fault)
-            or node_family:proxyhealth_silent_peers:recent
-          ) >= 2
+            < 2
         for: 5m
         labels:
           severity: warning

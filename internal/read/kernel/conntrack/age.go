@@ -20,7 +20,7 @@ import (
 //     a stateful firewall lets pass when it has long stopped new ones.
 
 const (
-	// patience is how long a first packet may go without a reply. TCP has sent it three times by then.
+	// patience is how long a first packet may go without a reply. TCP sends it again after one second.
 	patience = 3 * time.Second
 	// statusOffload is IPS_OFFLOAD in linux/netfilter/nf_conntrack_common.h.
 	statusOffload = 1 << 14
@@ -123,7 +123,7 @@ func (d *dating) withoutReply(e *entry) traffic.Outcome {
 		return traffic.NoEvidence
 	}
 	d.now.wait(e.id)
-	// A client that keeps asking keeps the timer full: with UDP always, and with TCP before Linux 5.14.
+	// A client that keeps asking keeps the timer full: with UDP always, and with TCP on older kernels.
 	if idle > patience || d.last != nil && d.last.waiting[e.id] {
 		return traffic.Unanswered
 	}
