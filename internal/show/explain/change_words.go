@@ -3,7 +3,6 @@ package explain
 import (
 	"cmp"
 	"fmt"
-	"strings"
 
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/trace"
@@ -140,14 +139,11 @@ func notCompared(r *report.Report, f inet.Family, when string) terminal.Connecti
 	return terminal.Connections{Family: f.String(), Services: []string{}, Description: text}
 }
 
-// list joins a few names, as in "a, b and 3 more".
+// list joins a few names. A fourth is named, since it takes no more room than "1 more".
 func list(names []string) string {
 	const few = 3
-	switch n := len(names); {
-	case n > few+1:
-		return fmt.Sprintf("%s and %d more", strings.Join(names[:few], ", "), n-few)
-	case n > 1:
-		return strings.Join(names[:n-1], ", ") + " and " + names[n-1]
+	if len(names) == few+1 {
+		return joinAnd(names)
 	}
-	return strings.Join(names, "")
+	return joinFirst(names, few)
 }

@@ -34,9 +34,8 @@ func serviceStatus(r *report.Report, name service.Name) terminal.ServiceStatus {
 			add(terminal.KindWarning, "recent connections are not counted on this node")
 		}
 	}
-	kinds := terminal.FindingKinds()
 	slices.SortStableFunc(out.Findings, func(a, b terminal.ServiceFinding) int {
-		return cmp.Compare(slices.Index(kinds, a.Kind), slices.Index(kinds, b.Kind))
+		return cmp.Compare(a.Kind.Rank(), b.Kind.Rank())
 	})
 	return out
 }

@@ -55,7 +55,7 @@ func (w *traceWords) conclusion(t *follow.Trace) string {
 		if why := rationale(t.Why); why != "" {
 			got += ": " + why
 		}
-		if recent := w.recent(t); recent.Unanswered > 0 {
+		if recent, fails := w.failing(t); fails {
 			got += ". But " + shareText(recent) + " went unanswered: look at those endpoints, and the way to them"
 		}
 		return got
@@ -102,10 +102,7 @@ func undecided(t *follow.Trace) string {
 			names = append(names, name)
 		}
 	}
-	if len(names) > shown {
-		names = append(names[:shown], fmt.Sprintf("%d more", len(names)-shown))
-	}
-	return joinAnd(names) + ", which can't be judged"
+	return joinFirst(names, shown) + ", which can't be judged"
 }
 
 // blindness says why a family is unknown.
@@ -149,10 +146,7 @@ func near(all *follow.Traces) string {
 		names = append(names, fmt.Sprintf("%s at %d/%v", portName(r.Owner), r.Frontend.Port, r.Frontend.Protocol))
 	}
 	slices.Sort(names)
-	if names = slices.Compact(names); len(names) > shown {
-		names = append(names[:shown], fmt.Sprintf("%d more", len(names)-shown))
-	}
-	return "there is only " + joinAnd(names)
+	return "there is only " + joinFirst(slices.Compact(names), shown)
 }
 
 func traceNotes(all *follow.Traces) (notes []string) {

@@ -71,13 +71,18 @@ func (w *traceWords) allSeen(traces ...*follow.Trace) (all []seenEndpoint) {
 	return slices.Compact(all)
 }
 
-// recent adds up the connections to a trace's endpoints: the client's own if it made any, and else everyone's.
-func (w *traceWords) recent(t *follow.Trace) traffic.Counts {
+// failing adds up the connections to a trace's endpoints: the client's own if it made any, and else everyone's. It
+// reports whether any went unanswered, and only then are the counts of use.
+func (w *traceWords) failing(t *follow.Trace) (traffic.Counts, bool) {
+	if w.Report.Families[t.Family()].Traffic.Unanswered == 0 { // which spares a wide Service's thousands of traces
+		return traffic.Counts{}, false
+	}
 	var all, ofClient traffic.Counts
 	for _, e := range w.allSeen(t) {
 		all, ofClient = all.Plus(e.all), ofClient.Plus(e.ofClient)
 	}
-	return cmp.Or(ofClient, all)
+	recent := cmp.Or(ofClient, all)
+	return recent, recent.Unanswered > 0
 }
 
 // endpointTable lists where a frontend's endpoints are and how they have fared, if anything is known of that.

@@ -24,7 +24,9 @@ func WriteTraceText(ctx context.Context, w io.Writer, all *follow.Traces, rules 
 	frontends := slices.Clone(all.Frontends)
 	unanswered := map[*follow.Trace]int{}
 	for _, traces := range frontends {
-		unanswered[traces[0]] = min(p.recent(traces[len(traces)-1]).Unanswered, 1)
+		if _, fails := p.failing(traces[len(traces)-1]); fails {
+			unanswered[traces[0]] = 1
+		}
 	}
 	slices.SortStableFunc(frontends, func(a, b []*follow.Trace) int {
 		return cmp.Or(cmp.Compare(follow.Worst(b), follow.Worst(a)), cmp.Compare(unanswered[b[0]], unanswered[a[0]]))
@@ -76,7 +78,7 @@ func (p *tracePrinter) frontend(traces []*follow.Trace, withSteps bool) {
 		if first.Result == follow.Wrong {
 			result += fmt.Sprintf(" [%s]", first.Diff.Reason)
 		}
-		if first.Result == follow.Right && p.recent(first).Unanswered > 0 {
+		if _, fails := p.failing(first); fails && first.Result == follow.Right {
 			result = "right by the rules, but UNANSWERED"
 		}
 		if !withSteps {

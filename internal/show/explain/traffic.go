@@ -123,10 +123,7 @@ func (c connections) Headline() string {
 // FewNodes names the first of some nodes, and counts the rest.
 func FewNodes(nodes []string) string {
 	const shown = 5
-	if more := len(nodes) - shown; more > 0 {
-		nodes = append(slices.Clone(nodes[:shown]), fmt.Sprintf("%d more", more))
-	}
-	return joinAnd(nodes)
+	return joinFirst(nodes, shown)
 }
 
 // Signs is what /healthz adds to a family on request. Like the rest of that, it names no Service.

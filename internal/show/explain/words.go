@@ -41,6 +41,14 @@ func clock(t time.Time) string {
 	return t.UTC().Format("15:04:05 UTC")
 }
 
+// joinFirst joins up to shown names, and counts the rest, as in "a, b and 3 more".
+func joinFirst(names []string, shown int) string {
+	if more := len(names) - shown; more > 0 {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:shown], ", "), more)
+	}
+	return joinAnd(names)
+}
+
 // few lists up to limit endpoints.
 func few(endpoints []netip.AddrPort, limit int) string {
 	var names []string

@@ -1,5 +1,7 @@
 package terminal
 
+import "slices"
+
 // NoRulesFor starts what check and trace say of a target that the node doesn't have. The plugin looks for it.
 const NoRulesFor = "no rules are called for or programmed for "
 
@@ -36,3 +38,6 @@ const (
 func FindingKinds() []FindingKind {
 	return []FindingKind{KindWrong, KindBlocked, KindUnanswered, KindUnknown, KindWarning}
 }
+
+// Rank is the kind's place in [FindingKinds], or -1 for one that a later release adds.
+func (k FindingKind) Rank() int { return slices.Index(FindingKinds(), k) }

@@ -116,7 +116,7 @@ func traceFromPod(ctx context.Context, trace tracer, pod *corev1.Pod, conn Conne
 		return nil, err
 	}
 	if t.Paths = append(t.Paths, onward...); len(t.Paths) == 0 {
-		return nil, errors.New("the node's answer is no trace")
+		return nil, errNoTrace
 	}
 	slices.SortStableFunc(t.Paths, func(a, b *Path) int { return cmp.Compare(a.Result.rank(), b.Result.rank()) })
 	t.Result, t.Conclusion = t.Paths[0].Result, t.conclusion()
@@ -162,7 +162,7 @@ func (t *PodTrace) start(ctx context.Context, trace tracer, sources []string, co
 			return nil, errors.New("the exporter on this node is too old for --from-pod; upgrade it")
 		default:
 			all = append(all, said.Traces...)
-			t.addNotes(t.Node, said.Notes)
+			t.addNotes(said.Notes)
 		}
 	}
 	if len(all) == 0 {
@@ -176,9 +176,9 @@ func (t *PodTrace) start(ctx context.Context, trace tracer, sources []string, co
 	return all, nil
 }
 
-func (t *PodTrace) addNotes(node string, notes []string) {
+func (t *PodTrace) addNotes(notes []string) {
 	for _, note := range notes {
-		if note = node + ": " + note; !slices.Contains(t.Notes, note) {
+		if note = t.Node + ": " + note; !slices.Contains(t.Notes, note) {
 			t.Notes = append(t.Notes, note)
 		}
 	}
@@ -194,12 +194,12 @@ func (t *PodTrace) branchesOf(start *frontendTrace) (onward []*Path) {
 			})
 		}
 	}
-	p := &Path{Family: start.Family, To: start.To, Command: command(t.Node, Connection{To: start.To, From: start.From})}
+	p := &Path{Family: start.Family, To: start.To, Command: start.command(t.Node)}
 	switch {
 	case len(onward) > 0 && (start.Correct == nil || *start.Correct):
 		return onward
 	case start.Correct == nil:
-		p.Result, p.Description = CantTell, fmt.Sprintf("can't tell on %s, the client's node: %s", t.Node, start.Description)
+		p.Result, p.Description = CantTell, start.doubt(t.Node)
 	default:
 		how := "is stopped"
 		if !slices.ContainsFunc(start.Branches, func(b branch) bool { return b.Verdict != "forward" || b.BlockedBy != "" }) {
@@ -210,6 +210,16 @@ func (t *PodTrace) branchesOf(start *frontendTrace) (onward []*Path) {
 	}
 	t.Paths = append(t.Paths, p)
 	return onward
+}
+
+// doubt words a trace that can't tell on the client's node.
+func (t *frontendTrace) doubt(client string) string {
+	return fmt.Sprintf("can't tell on %s, the client's node: %s", client, t.Description)
+}
+
+// command returns the one that repeats the trace on its node.
+func (t *frontendTrace) command(node string) string {
+	return command(node, Connection{To: t.To, From: t.From})
 }
 
 func command(node string, conn Connection) string {
@@ -264,8 +274,7 @@ func (t *PodTrace) finish(ctx context.Context, trace tracer, paths []*Path) {
 func (p *Path) follow(ctx context.Context, trace tracer, client string) {
 	var doubt string
 	if p.start.Correct == nil {
-		doubt = fmt.Sprintf("can't tell on %s, the client's node: %s", client, p.start.Description)
-		p.Command = command(client, Connection{To: p.To, From: p.start.From})
+		doubt, p.Command = p.start.doubt(client), p.start.command(client)
 	}
 	if p.Node == "" || p.Node == client { // the first trace has seen all that any can
 		p.conclude(client, doubt)

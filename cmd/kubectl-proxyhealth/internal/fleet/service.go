@@ -96,20 +96,18 @@ func newServiceStatus(name Name, rows []*Node, said map[*Node]terminal.ServiceSt
 		return nil, fmt.Errorf("no node has rules for %v; it may be headless, or misspelt", name)
 	}
 	slices.SortFunc(s.Nodes, func(a, b ServiceNode) int {
-		return cmp.Or(cmp.Compare(rank(a.worst()), rank(b.worst())), cmp.Compare(a.Name, b.Name))
+		return cmp.Or(cmp.Compare(a.worst().Rank(), b.worst().Rank()), cmp.Compare(a.Name, b.Name))
 	})
 	return s, nil
 }
 
 // worst returns the kind of the node's first finding. One that a later release adds counts as unknown, never as fine.
 func (n ServiceNode) worst() terminal.FindingKind {
-	if len(n.Findings) == 0 || rank(n.Findings[0].Kind) < 0 {
+	if len(n.Findings) == 0 || n.Findings[0].Kind.Rank() < 0 {
 		return terminal.KindUnknown
 	}
 	return n.Findings[0].Kind
 }
-
-func rank(kind terminal.FindingKind) int { return slices.Index(terminal.FindingKinds(), kind) }
 
 func (n ServiceNode) exitCode() int {
 	switch n.worst() {

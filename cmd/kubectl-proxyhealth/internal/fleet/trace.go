@@ -53,6 +53,8 @@ func (c *Client) Trace(ctx context.Context, node string, conn Connection, format
 	return o.code, nil
 }
 
+var errNoTrace = errors.New("the node's answer is no trace")
+
 // traced is the part of trace's JSON that the plugin interprets.
 type traced struct {
 	// Node is missing from the answers of releases that don't say where endpoints are.
@@ -107,7 +109,7 @@ func (c *Client) traceAsData(ctx context.Context, node string, conn Connection) 
 	}
 	t := &traced{}
 	if json.Unmarshal(o.stdout, t) != nil || len(t.Traces) == 0 {
-		return nil, errors.New("the node's answer is no trace")
+		return nil, errNoTrace
 	}
 	return t, nil
 }
