@@ -56,8 +56,13 @@ type result struct {
 }
 
 func (c *cluster) plugin(t *testing.T, args ...string) result {
+	return c.pluginUntil(t.Context(), args...)
+}
+
+// pluginUntil ends the plugin with ctx, as Ctrl-C does.
+func (c *cluster) pluginUntil(ctx context.Context, args ...string) result {
 	streams, _, stdout, stderr := genericiooptions.NewTestIOStreams()
-	code := run(t.Context(), append(args, "--kubeconfig="+c.kubeconfig), streams)
+	code := run(ctx, append(args, "--kubeconfig="+c.kubeconfig), streams)
 	return result{code, stdout.String(), stderr.String()}
 }
 

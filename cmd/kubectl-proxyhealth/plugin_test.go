@@ -25,7 +25,7 @@ func TestPlugin(t *testing.T) {
 	c.simulate(t, 20001, answers(http.StatusOK, healthyNode))
 	for name, test := range map[string]func(*testing.T, *cluster){
 		"real exporters": testRealExporters, "fleet": testFleet, "odd answers": testOddAnswers,
-		"rights": testRights, "bad input": testBadInput,
+		"rights": testRights, "bad input": testBadInput, "most nodes hang": testMostNodesHang,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, c) })
 	}

@@ -139,10 +139,7 @@ func TestExplanationText(t *testing.T) {
 	var out strings.Builder
 	must(t, x.WriteText(&out))
 	same(t, `n1: IPv6 is stale [stale, nftables, 1 of 2 service ports, 3 of 4 endpoints]
-  12 frontends are wrong.
-`+strings.Repeat(`  - shop/cart\x1b[2J\nis wrong [affinity]`+"\n", maxListed)+`  - and 2 more; --output=json lists them all
-n1: IPv4 is blocked [healthy, nftables, 0 service ports, 0 endpoints]
-  - a policy drops [firewall]
+n1: IPv4 is blocked [blocked, nftables, 0 service ports, 0 endpoints]
 kube-proxy reports healthy.
 IPv6: Restart it.
 IPv4: Turn it on.
@@ -151,6 +148,13 @@ IPv4: Turn it on.
   # Then, with kubectl:
   kubectl logs p
   kubectl delete pod p
+
+IPv6:
+  12 frontends are wrong.
+`+strings.Repeat(`  - shop/cart\x1b[2J\nis wrong [affinity]`+"\n", maxListed)+`  - and 2 more; --output=json lists them all
+
+IPv4:
+  - a policy drops [firewall]
 Note: a note.
 
 Changes to the rules, newest first:

@@ -1,10 +1,12 @@
 package fleet
 
-// condition is how a node or a family is, from best to worst.
+// condition is how a node or a family is, from the least urgent to the most.
 type condition int
 
 const (
-	fine condition = iota
+	// interrupted comes last in a table, since nothing is known against such a node.
+	interrupted condition = iota
+	fine
 	noAnswer
 	unknown
 	blocked
@@ -12,7 +14,7 @@ const (
 )
 
 func (c condition) String() string {
-	return [...]string{"healthy", "without an answer", "unknown", "blocked", "stale"}[c]
+	return [...]string{"not waited for", "healthy", "without an answer", "unknown", "blocked", "stale"}[c]
 }
 
 func familyNames() [2]string { return [2]string{"IPv4", "IPv6"} }

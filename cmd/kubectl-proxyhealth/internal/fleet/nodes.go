@@ -5,10 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"sync"
 
-	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
@@ -80,31 +77,4 @@ func (c *Client) nodes(ctx context.Context, s Selection) ([]*Node, error) {
 		return nil, errors.New("no Linux node matches")
 	}
 	return rows, nil
-}
-
-// askEach asks the nodes that have an exporter, at most limit at a time, and keeps each failure with its node. progress
-// is told of each answer, from one goroutine at a time. The only error is a right that the user lacks for them all.
-func askEach(nodes []*Node, limit int, progress func(done, total int), ask func(*Node) error) error {
-	asked := slices.DeleteFunc(slices.Clone(nodes), func(n *Node) bool { return n.err != nil })
-	var (
-		asking errgroup.Group
-		mu     sync.Mutex
-		done   int
-	)
-	asking.SetLimit(limit)
-	for _, n := range asked {
-		asking.Go(func() error {
-			n.err = ask(n)
-			mu.Lock()
-			defer mu.Unlock()
-			done++
-			progress(done, len(asked))
-			return nil
-		})
-	}
-	_ = asking.Wait() // never fails
-	if len(asked) > 0 && !slices.ContainsFunc(asked, func(n *Node) bool { return !lacksRight(n.err) }) {
-		return asked[0].err
-	}
-	return nil
 }

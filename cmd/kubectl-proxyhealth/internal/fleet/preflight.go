@@ -67,10 +67,7 @@ func (c *Client) Preflight(ctx context.Context, s Selection, limit int, progress
 		return nil, err
 	}
 	r := newReadiness()
-	err = askEach(nodes, limit, progress, func(n *Node) error {
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
+	err = askEach(ctx, nodes, pace{places: limit}, progress, func(n *Node) error {
 		o, err := c.runIn(ctx, n.exporter, maxPreflight, "preflight", "--to-mode="+ToMode, "--output=json")
 		if err != nil {
 			return err

@@ -106,7 +106,7 @@ func TestNodesAreAskedAFewAtATime(t *testing.T) {
 		}
 		var asked atomic.Int32
 		start, shown := time.Now(), 0
-		must(t, askEach(nodes, 10, func(done, _ int) { shown = done }, func(*Node) error {
+		must(t, askEach(t.Context(), nodes, pace{places: 10}, func(done, _ int) { shown = done }, func(*Node) error {
 			asked.Add(1)
 			time.Sleep(time.Second)
 			return nil

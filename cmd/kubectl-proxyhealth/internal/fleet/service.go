@@ -45,7 +45,7 @@ func (c *Client) Service(ctx context.Context, s Selection, name Name, progress f
 	}
 	var mu sync.Mutex
 	said := map[*Node]terminal.ServiceStatus{}
-	err = askEach(rows, maxAsking, progress, func(n *Node) error {
+	err = askEach(ctx, rows, quickPace(), progress, func(n *Node) error {
 		ctx, cancel := c.within(ctx, nodeTimeout)
 		defer cancel()
 		a, err := c.getByTunnel(ctx, n.exporter, "/status?format=json&service="+url.QueryEscape(name.String()), maxServiceStatus)
@@ -57,7 +57,7 @@ func (c *Client) Service(ctx context.Context, s Selection, name Name, progress f
 		said[n], err = readService(a)
 		return err
 	})
-	if err = cmp.Or(context.Cause(ctx), err); err != nil {
+	if err != nil {
 		return nil, err
 	}
 	return newServiceStatus(name, rows, said)

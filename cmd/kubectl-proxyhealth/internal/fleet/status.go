@@ -4,15 +4,12 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"net/http"
 	"slices"
 )
 
-const (
-	// maxAsking bounds the load on the API server. A node that hangs holds one of these until its deadline.
-	maxAsking = 64
-	maxHealth = 64 << 10
-)
+const maxHealth = 64 << 10
 
 // Node is one row of the status. Its JSON fields are public.
 type Node struct {
@@ -38,14 +35,14 @@ type Status struct {
 	Suspects []Suspect `json:"suspects"`
 }
 
-// Status asks the selected nodes for /healthz. progress is told of each answer, from one goroutine at a time.
+// Status asks the selected nodes for /healthz. If ctx ends meanwhile, it returns the answers so far.
+// progress is told of each answer, from one goroutine at a time.
 func (c *Client) Status(ctx context.Context, s Selection, progress func(done, total int)) (*Status, error) {
 	rows, err := c.nodes(ctx, s)
 	if err != nil {
 		return nil, err
 	}
-	err = askEach(rows, maxAsking, progress, func(n *Node) error { return c.ask(ctx, n) })
-	if err = cmp.Or(context.Cause(ctx), err); err != nil {
+	if err := askEach(ctx, rows, quickPace(), progress, func(n *Node) error { return c.ask(ctx, n) }); err != nil {
 		return nil, err
 	}
 	return newStatus(rows), nil
@@ -98,7 +95,10 @@ func newStatus(rows []*Node) *Status {
 }
 
 func (n *Node) condition() condition {
-	if n.err != nil {
+	switch {
+	case errors.Is(n.err, errInterrupted):
+		return interrupted
+	case n.err != nil:
 		return noAnswer
 	}
 	return n.health.condition()

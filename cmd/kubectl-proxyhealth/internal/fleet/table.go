@@ -110,7 +110,7 @@ func (s *Status) summarise(out io.Writer) {
 		return
 	}
 	var counts []string
-	for c := stale; c >= fine; c-- {
+	for c := stale; c >= interrupted; c-- {
 		if n := tallyOf(s.Nodes, c).nodes; n > 0 {
 			counts = append(counts, fmt.Sprint(n, " ", c))
 		}
