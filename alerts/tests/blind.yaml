@@ -95,7 +95,7 @@ tests:
       - eval_time: 15m
         alertname: ProxyHealthExporterAbsent
         exp_alerts:
-          - exp_labels: {severity: critical}
+          - exp_labels: {severity: critical, namespace: kube-system}
             exp_annotations:
               summary: No exporter is left to scrape.
               description: "Prometheus has no proxyhealth_exporter target, so no node's Service rules are being checked. Run: kubectl get pod -A -l proxyhealth-exporter/scrape"

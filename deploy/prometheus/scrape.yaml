@@ -26,3 +26,5 @@ scrape_configs:
         target_label: __address__
       - source_labels: [__meta_kubernetes_pod_node_name]
         target_label: node
+      - source_labels: [__meta_kubernetes_namespace]
+        target_label: namespace

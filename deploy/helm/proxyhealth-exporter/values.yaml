@@ -74,6 +74,9 @@ podMonitor:
 prometheusRule:
   enabled: false
   labels: {}
+  # Labels for every alert, such as `team: network`. Alerts have the exporters' namespace; set `namespace` here if your
+  # AlertmanagerConfig is in another.
+  additionalRuleLabels: {}
   # Where you publish docs/alerts.md. Each alert's runbook_url is this and an anchor.
   runbookURL: docs/alerts.md
 

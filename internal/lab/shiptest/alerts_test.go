@@ -3,6 +3,7 @@ package shiptest
 import (
 	"fmt"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -56,6 +57,23 @@ func TestRuleUnitTests(t *testing.T) {
 			t.Errorf("%s needs a test where it fires and one where it does not", r.Alert)
 		}
 	}
+}
+
+// The unit tests are repeated with targets that have a namespace, which every alert must then have too.
+func TestAlertsKeepTheNamespace(t *testing.T) {
+	t.Parallel()
+	files, err := filepath.Glob(root + "/alerts/tests/*.yaml")
+	must(t, err)
+	path, err := filepath.Abs(rulesFile)
+	must(t, err)
+	inNamespace := strings.NewReplacer("../proxyhealth.yaml", path, ", namespace: kube-system", "",
+		"exp_labels: {", "exp_labels: {namespace: kube-system, ", "'ALERTS{", `'ALERTS{namespace="kube-system", `)
+	series := regexp.MustCompile(`series: '\w+\{`)
+	for i, file := range files {
+		text := series.ReplaceAllString(inNamespace.Replace(read(t, file)), `${0}namespace="kube-system", `)
+		files[i] = write(t, filepath.Join(t.TempDir(), filepath.Base(file)), text)
+	}
+	run(t, ".", lab.Tool(t, "promtool"), append([]string{"test", "rules"}, files...)...)
 }
 
 func TestAlertsHoldAndHaveRunbooks(t *testing.T) {

@@ -3,6 +3,7 @@ package shiptest
 import (
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -41,6 +42,24 @@ func TestChartCarriesRulesAndDashboard(t *testing.T) {
 	}
 }
 
+func TestChartLabelsAlerts(t *testing.T) {
+	for values, namespace := range map[string]string{
+		"daemonSet.enabled=true": "network", "daemonSet.enabled=false": "kube-system",
+		"prometheusRule.additionalRuleLabels.namespace=monitoring": "monitoring",
+	} {
+		got := parse[struct{ Spec ruleFile }](t, render(t, "-s", "templates/prometheusrule.yaml", "--namespace=network",
+			"--set=prometheusRule.enabled=true,prometheusRule.additionalRuleLabels.team=sre,"+values))
+		for _, r := range got.Spec.Groups[0].Rules {
+			if isAlert := r.Alert != ""; (r.Labels["team"] == "sre") != isAlert || (r.Labels["severity"] != "") != isAlert {
+				t.Errorf("%s%s has the labels %v", r.Alert, r.Record, r.Labels)
+			}
+			if r.Alert == "ProxyHealthExporterAbsent" && r.Labels["namespace"] != namespace {
+				t.Errorf("with %s, %s has the labels %v", values, r.Alert, r.Labels)
+			}
+		}
+	}
+}
+
 // The scrape configuration is run by a real Prometheus, and this carries the result over.
 func TestPodMonitorRelabelsLikeTheScrapeConfig(t *testing.T) {
 	type relabel struct {
@@ -62,6 +81,8 @@ func TestPodMonitorRelabelsLikeTheScrapeConfig(t *testing.T) {
 		"source_labels", "sourceLabels", "target_label", "targetLabel")
 	job := parse[scrapeFile](t, camel.Replace(read(t, root+"/deploy/prometheus/scrape.yaml"))).ScrapeConfigs[0]
 	monitor := parse[podMonitor](t, render(t, "-s", "templates/podmonitor.yaml", "--set=podMonitor.enabled=true"))
+	// The operator sets the namespace itself, and would name the job after the monitor.
+	job.RelabelConfigs = slices.DeleteFunc(job.RelabelConfigs, func(r relabel) bool { return r.TargetLabel == "namespace" })
 	job.RelabelConfigs = append(job.RelabelConfigs, relabel{TargetLabel: "job", Replacement: job.JobName})
 	if diff := cmp.Diff(job.RelabelConfigs, monitor.Spec.PodMetricsEndpoints[0].Relabelings); diff != "" {
 		t.Errorf("(-scrape.yaml +PodMonitor):\n%s", diff)
@@ -74,6 +95,7 @@ func TestChartRefusesBadValues(t *testing.T) {
 		"port": "port=70000", "startupJitter": "startupJitter=30", "pullPolicy": "image.pullPolicy=Sometimes",
 		"maxUnavailable": "maxUnavailable=0", "interval": "podMonitor.interval=5m",
 		"tlsSecret": "web.tlsSecret=default/tls", "shares": "flowSchema.shares=0",
+		"additionalRuleLabels":     "prometheusRule.additionalRuleLabels.cluster=a",
 		"flowSchema.enabled needs": "flowSchema.enabled=true,daemonSet.enabled=false",
 	} {
 		out, err := exec.Command(lab.Tool(t, "helm"), "template", chart, "--set="+value).CombinedOutput()

@@ -1,8 +1,10 @@
 # Alerts for proxyhealth_exporter. Runbooks: docs/alerts.md. Tests: alerts/tests.
 #
 # Targets need a node label, and a job whose name contains "proxyhealth".
-# Aggregating by (cluster, instance, node) drops the pod label, so that an
-# exporter's rollout does not rename alerts. The cluster label may be absent.
+# Aggregating drops the pod label, so that an exporter's rollout does not rename
+# alerts. It keeps cluster and namespace, either of which may be absent. An
+# AlertmanagerConfig routes by namespace, so that is never matched on: the chart
+# can then replace it.
 #
 # An alert needs current evidence to start, and evidence of recovery to end. So
 # most have the form
@@ -21,7 +23,7 @@ groups:
       # also remembers a pod that has been replaced, so good news comes first.
       - record: node_family:proxyhealth_family_state:current
         expr: |
-          max by (cluster, instance, node, ip_family, state) (
+          max by (cluster, namespace, instance, node, ip_family, state) (
             proxyhealth_family_state{state=~"healthy|unused"} == 1
             or on (cluster, instance, ip_family) last_over_time(proxyhealth_family_state[2m]) == 1
           )
@@ -98,7 +100,7 @@ groups:
 
       - record: node_family:proxyhealth_fault:current
         labels: {fault: blocked}
-        expr: max by (cluster, instance, node, ip_family, cause) (last_over_time(proxyhealth_blocked_frontends[2m]) > 0)
+        expr: max by (cluster, namespace, instance, node, ip_family, cause) (last_over_time(proxyhealth_blocked_frontends[2m]) > 0)
 
       - record: node_family:proxyhealth_fault:current
         labels: {fault: unknown}
@@ -106,7 +108,7 @@ groups:
 
       - record: node_family:proxyhealth_fault:current
         labels: {fault: stale_udp_flows}
-        expr: max by (cluster, instance, node, ip_family) (last_over_time(proxyhealth_conntrack_stale_udp_flows[2m]) > 0)
+        expr: max by (cluster, namespace, instance, node, ip_family) (last_over_time(proxyhealth_conntrack_stale_udp_flows[2m]) > 0)
 
       # Reads its own last result, to remember a fault while the exporter is away
       # or cannot tell. A new exporter counts a block only after stale-after, so
@@ -129,14 +131,14 @@ groups:
 
       - record: family:proxyhealth_broken_nodes:over_threshold
         expr: |
-          count by (cluster, ip_family) (node_family:proxyhealth_fault:last_known{fault="broken"})
+          count by (cluster, namespace, ip_family) (node_family:proxyhealth_fault:last_known{fault="broken"})
           >= on (cluster) group_left () cluster:proxyhealth_nodes:fleet_threshold
 
       # A rollout or a scale-up keeps many nodes at fault, but each only briefly.
       # So a fleet alert starts from the nodes that were at fault earlier too.
       - record: family:proxyhealth_down_nodes:over_threshold
         expr: |
-          count by (cluster, ip_family) (
+          count by (cluster, namespace, ip_family) (
             node_family:proxyhealth_fault:current{fault="down"}
             and node_family:proxyhealth_fault:current{fault="down"} offset 1m
             unless on (cluster, instance) node:proxyhealth_exporter:booting
@@ -144,13 +146,13 @@ groups:
 
       - record: family_cause:proxyhealth_blocked_nodes:over_threshold
         expr: |
-          count by (cluster, ip_family, cause) (
+          count by (cluster, namespace, ip_family, cause) (
             node_family:proxyhealth_fault:current{fault="blocked"}
             and node_family:proxyhealth_fault:current{fault="blocked"} offset 3m
           ) >= on (cluster) group_left () cluster:proxyhealth_nodes:fleet_threshold
 
       - record: node_family:proxyhealth_invalid_drops:rate5m
-        expr: max by (cluster, instance, node, ip_family) (rate(proxyhealth_nfacct_packets_total{counter="ct_state_invalid_dropped_pkts"}[5m]))
+        expr: max by (cluster, namespace, instance, node, ip_family) (rate(proxyhealth_nfacct_packets_total{counter="ct_state_invalid_dropped_pkts"}[5m]))
 
       # With the offsets, this takes two minutes for nodes that are down and five for the rest.
       - alert: ProxyHealthFleetStale
@@ -159,7 +161,7 @@ groups:
           and on (cluster, ip_family) (
             family:proxyhealth_down_nodes:over_threshold
             or
-            count by (cluster, ip_family) (
+            count by (cluster, namespace, ip_family) (
               node_family:proxyhealth_family_state:broken
               and node_family:proxyhealth_family_state:broken offset 2m
               and node_family:proxyhealth_family_state:broken offset 4m
@@ -176,10 +178,10 @@ groups:
 
       - alert: ProxyHealthFleetShadowed
         expr: |
-          count by (cluster, ip_family) (node_family:proxyhealth_fault:last_known{fault="shadowed"})
+          count by (cluster, namespace, ip_family) (node_family:proxyhealth_fault:last_known{fault="shadowed"})
           >= on (cluster) group_left () cluster:proxyhealth_nodes:fleet_threshold
           and on (cluster, ip_family) (
-            count by (cluster, ip_family) (node_family:proxyhealth_fault:current{fault="shadowed"})
+            count by (cluster, namespace, ip_family) (node_family:proxyhealth_fault:current{fault="shadowed"})
             >= on (cluster) group_left () cluster:proxyhealth_nodes:fleet_threshold
             or ALERTS{alertname="ProxyHealthFleetShadowed", alertstate="firing"}
           )
@@ -234,7 +236,7 @@ groups:
       # With the offset, this takes five minutes.
       - alert: ProxyHealthFleetBlocked
         expr: |
-          count by (cluster, ip_family, cause) (node_family:proxyhealth_fault:last_known{fault="blocked"})
+          count by (cluster, namespace, ip_family, cause) (node_family:proxyhealth_fault:last_known{fault="blocked"})
           >= on (cluster) group_left () cluster:proxyhealth_nodes:fleet_threshold
           and on (cluster, ip_family, cause) (
             family_cause:proxyhealth_blocked_nodes:over_threshold
@@ -268,10 +270,11 @@ groups:
 
       - alert: ProxyHealthFleetBlind
         expr: |
-          count by (cluster) (group by (cluster, instance) (
+          count by (cluster, namespace) (group by (cluster, namespace, instance) (
             node_family:proxyhealth_family_state:current{state="unknown"}
-            or max by (cluster, instance) (up{job=~".*proxyhealth.*"}) == 0
-          )) >= clamp_min(count by (cluster) (group by (cluster, instance) (up{job=~".*proxyhealth.*"})) / 2, 2)
+            or max by (cluster, namespace, instance) (up{job=~".*proxyhealth.*"}) == 0
+          )) >= on (cluster) group_left ()
+          clamp_min(count by (cluster) (group by (cluster, instance) (up{job=~".*proxyhealth.*"})) / 2, 2)
         for: 10m
         labels:
           severity: critical
@@ -298,7 +301,7 @@ groups:
 
       - alert: ProxyHealthExporterDown
         expr: |
-          max by (cluster, instance, node) (last_over_time(up{job=~".*proxyhealth.*"}[2m])) == 0
+          max by (cluster, namespace, instance, node) (last_over_time(up{job=~".*proxyhealth.*"}[2m])) == 0
           unless on (cluster, instance) (
             node:proxyhealth_exporter:present
             and on (cluster) ALERTS{alertname="ProxyHealthFleetBlind", alertstate="firing"}
@@ -316,6 +319,8 @@ groups:
         expr: absent(up{job=~".*proxyhealth.*"})
         for: 15m
         labels:
+          # There is no target to take it from.
+          namespace: kube-system
           severity: critical
         annotations:
           summary: No exporter is left to scrape.
@@ -323,7 +328,7 @@ groups:
           runbook_url: docs/alerts.md#proxyhealthexporterabsent
 
       - alert: ProxyHealthRepeatedWipes
-        expr: round(max by (cluster, instance, node, ip_family) (increase(proxyhealth_drift_events_total[1h]))) >= 3
+        expr: round(max by (cluster, namespace, instance, node, ip_family) (increase(proxyhealth_drift_events_total[1h]))) >= 3
         for: 5m
         labels:
           severity: warning
@@ -338,9 +343,9 @@ groups:
       - alert: ProxyHealthSlowProgramming
         expr: |
           (
-            histogram_quantile(0.9, sum by (cluster, ip_family) (rate(proxyhealth_network_programming_duration_seconds[10m])))
+            histogram_quantile(0.9, sum by (cluster, namespace, ip_family) (rate(proxyhealth_network_programming_duration_seconds[10m])))
             or
-            histogram_quantile(0.9, sum by (cluster, ip_family, le) (rate(proxyhealth_network_programming_duration_seconds_bucket[10m])))
+            histogram_quantile(0.9, sum by (cluster, namespace, ip_family, le) (rate(proxyhealth_network_programming_duration_seconds_bucket[10m])))
           ) > 30
         for: 15m
         labels:
@@ -354,7 +359,7 @@ groups:
       # they are put down to an unused one unless the node is also stale.
       - alert: ProxyHealthSyncFailures
         expr: |
-          sum by (cluster, instance, node, ip_family) (rate(proxyhealth_kube_proxy_sync_failures_total{kind!="cleanup"}[5m])) > 0
+          sum by (cluster, namespace, instance, node, ip_family) (rate(proxyhealth_kube_proxy_sync_failures_total{kind!="cleanup"}[5m])) > 0
           unless on (cluster, instance, ip_family) node_family:proxyhealth_family_state:current{state="unused"}
           unless on (cluster, instance, ip_family) label_replace(
             group by (cluster, instance) (node_family:proxyhealth_family_state:current{state="unused"})
@@ -401,10 +406,10 @@ groups:
 
       # Sparse traffic makes a silent peer come and go, so it counts for two more minutes.
       - record: node_family_peer:proxyhealth_silent_peer:recent
-        expr: group by (cluster, instance, node, ip_family, peer) (last_over_time(proxyhealth_silent_peer_info[2m]))
+        expr: group by (cluster, namespace, instance, node, ip_family, peer) (last_over_time(proxyhealth_silent_peer_info[2m]))
 
       - record: node_family:proxyhealth_silent_peers:recent
-        expr: max by (cluster, instance, node, ip_family) (max_over_time(proxyhealth_silent_peers[2m]) > 0)
+        expr: max by (cluster, namespace, instance, node, ip_family) (max_over_time(proxyhealth_silent_peers[2m]) > 0)
 
       # A silence has two ends. It is put down to the peer unless the node finds
       # more peers silent than there are nodes that find this peer so. So one
@@ -421,7 +426,7 @@ groups:
 
       # The hold outlasts a node that is shut down while its endpoints are still listed.
       - alert: ProxyHealthPeerSilent
-        expr: count by (cluster, ip_family, peer) (node_family_peer:proxyhealth_silent_peer:at_fault) >= 2
+        expr: count by (cluster, namespace, ip_family, peer) (node_family_peer:proxyhealth_silent_peer:at_fault) >= 2
         for: 5m
         labels:
           severity: warning
@@ -435,8 +440,8 @@ groups:
         expr: |
           node_family:proxyhealth_silent_peers:recent >= 2
           unless
-            count by (cluster, instance, node, ip_family) (node_family_peer:proxyhealth_silent_peer:recent)
-            - count by (cluster, instance, node, ip_family) (node_family_peer:proxyhealth_silent_peer:at_fault)
+            count by (cluster, namespace, instance, node, ip_family) (node_family_peer:proxyhealth_silent_peer:recent)
+            - count by (cluster, namespace, instance, node, ip_family) (node_family_peer:proxyhealth_silent_peer:at_fault)
             < 2
         for: 5m
         labels:

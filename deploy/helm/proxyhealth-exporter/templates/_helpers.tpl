@@ -64,3 +64,8 @@ https://docs.aws.amazon.com/eks/latest/userguide/fargate.html
 {{- end -}}
 {{- mergeOverwrite $affinity (dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms))) | toYaml -}}
 {{- end -}}
+
+{{/* Where the exporters' pods are. A sidecar is in kube-proxy's. */}}
+{{- define "proxyhealth.podNamespace" -}}
+{{ ternary .Release.Namespace "kube-system" .Values.daemonSet.enabled }}
+{{- end }}

@@ -9,7 +9,7 @@ metadata:
 spec:
   namespaceSelector:
     matchNames:
-      - {{ ternary .Release.Namespace "kube-system" .Values.daemonSet.enabled }}
+      - {{ include "proxyhealth.podNamespace" . }}
   selector:
     matchLabels:
       proxyhealth-exporter/scrape: "true"
