@@ -5,6 +5,9 @@
 #   1  True     a family is stale or blocked
 #   2  Unknown  the exporter cannot tell, or does not answer
 #
+# node-problem-detector gives False and Unknown the same reason, so the one in
+# proxyhealth.json says only where the condition comes from.
+#
 # Automation may drain a node on True, so only the exporter's own word gives 1.
 # There is no `set -e` or `set -u`, which would exit with 1 too.
 #

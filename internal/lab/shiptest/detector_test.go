@@ -38,13 +38,16 @@ func newDetector(t *testing.T, node *lab.Cluster) detector {
 			Timeout   string
 			MaxOutput int `json:"max_output_length"`
 		}
-		Conditions []struct{ Type string }
+		Conditions []struct{ Type, Reason string }
 		Rules      []struct{ Type, Condition, Path string }
 	}](t, files["proxyhealth.json"])
 	rule := config.Rules[0]
 	if config.Plugin != "custom" || rule.Type != "permanent" || rule.Condition != config.Conditions[0].Type ||
 		files[path.Base(rule.Path)] == "" {
 		t.Fatalf("node-problem-detector would refuse %+v", config)
+	}
+	if reason := config.Conditions[0].Reason; reason != "ProxyHealthCheck" {
+		t.Errorf("an Unknown condition would have the reason %s, and it must claim nothing", reason)
 	}
 	timeout, err := time.ParseDuration(config.PluginConfig.Timeout)
 	must(t, err)
@@ -80,6 +83,7 @@ func (d detector) want(t *testing.T, status corev1.ConditionStatus, message stri
 
 func TestNodeProblemDetector(t *testing.T) {
 	t.Parallel()
+	lab.SkipIfQuick(t)
 	if !lab.Isolated() {
 		run(t, root, "go", "list", "-deps", ".") // Downloads what the lab's build reads.
 		rerunInLab(t)
