@@ -154,8 +154,8 @@ func (t *Tracer) diffIndex(id ruleset.TableID, old, chain *ruleset.Chain, whole 
 			x.chain, t.indexes[indexKey{chain, forProxy}] = chain, x
 		}
 	case x != nil && chain != nil:
-		if n := len(old.Rules); n < len(chain.Rules) && ruleset.SameRules(old.Rules, chain.Rules[:n]) {
-			t.indexes[indexKey{chain, forProxy}] = x.extended(id, chain)
+		if y := x.spliced(id, chain); y != nil {
+			t.indexes[indexKey{chain, forProxy}] = y
 		}
 		differences(x, t.indexOf(id, chain, forProxy), changed)
 	default:

@@ -72,6 +72,10 @@ func (c *classifier) addChain(table *ruleset.Table, chain *ruleset.Chain) {
 		}
 		return
 	}
+	if c.hasTooManyRanges(chain) {
+		c.limit = -1
+		return
+	}
 	digest, test := xxhash.Sum64String(table.ID.Name+" "+chain.Name), rand.Uint64()
 	bySource := passage{side: ruleset.Src}
 	for i := 0; i < len(chain.Rules) && !c.isFull(); i++ {
@@ -89,6 +93,19 @@ func (c *classifier) addChain(table *ruleset.Table, chain *ruleset.Chain) {
 		}
 	}
 	c.Digest += digest
+}
+
+// hasTooManyRanges spares the work of collecting them, which would be repeated at each change to the chain.
+func (c *classifier) hasTooManyRanges(chain *ruleset.Chain) bool {
+	n := 0
+	for i := 0; i < len(chain.Rules) && len(chain.Rules) > c.limit && n <= c.limit; i++ {
+		for _, term := range chain.Rules[i].Terms {
+			if t, ok := term.(ruleset.AddrIn); ok && c.site.Family.Has(t.Prefix().Addr()) {
+				n++
+			}
+		}
+	}
+	return n > c.limit
 }
 
 func (c *classifier) addAction(table *ruleset.Table, action ruleset.Action) {

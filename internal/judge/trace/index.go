@@ -73,24 +73,49 @@ func (t *Tracer) indexOf(id ruleset.TableID, c *ruleset.Chain, purpose purpose) 
 	if dataplane.RoleOf(id, c.Name) == dataplane.Fixed {
 		x.keyed = make([]keyedRule, 0, len(c.Rules))
 	}
-	x.addFrom(0, id, purpose)
+	x.addRules(0, len(c.Rules), id, purpose)
 	t.indexes[key] = x
 	return x
 }
 
-// extended returns the index, for kube-proxy's rules, of a chain that starts with all of this one's rules.
-func (x *index) extended(id ruleset.TableID, c *ruleset.Chain) *index {
+// spliced returns the index, for kube-proxy's rules, of a chain that is this one's with some rules put in at one place.
+// It returns nil for any other change.
+func (x *index) spliced(id ruleset.TableID, c *ruleset.Chain) *index {
+	old, at := x.chain.Rules, 0
+	for at < min(len(old), len(c.Rules)) && old[at].Sum == c.Rules[at].Sum {
+		at++
+	}
+	added := len(c.Rules) - len(old)
+	if added <= 0 || !ruleset.SameRules(old[at:], c.Rules[at+added:]) {
+		return nil
+	}
 	y := *x
-	y.chain, y.narrowed = c, nil
-	y.wild, y.keyed, y.toProxy = slices.Clip(x.wild), slices.Clip(x.keyed), slices.Clip(x.toProxy)
-	y.shapes, y.counts = slices.Clip(x.shapes), slices.Clone(x.counts)
-	y.addFrom(len(x.chain.Rules), id, forProxy)
+	y.chain, y.narrowed, y.shapes, y.counts = c, nil, slices.Clip(x.shapes), slices.Clone(x.counts)
+	y.wild, y.keyed, y.toProxy = nil, nil, []int32{}
+	y.addRules(at, at+added, id, forProxy)
+	y.wild, y.toProxy = merged(x.wild, y.wild, at, added), merged(x.toProxy, y.toProxy, at, added)
+	y.keyed = merged(x.keyed, y.keyed, at, added)
 	return &y
 }
 
-func (x *index) addFrom(first int, id ruleset.TableID, purpose purpose) {
+// merged joins two sorted lists whose lower 32 bits are places in a chain. Those of old from at on move back.
+func merged[T int32 | keyedRule](old, added []T, at, back int) []T {
+	all := make([]T, 0, len(old)+len(added))
+	for _, entry := range old {
+		if int32(entry) >= int32(at) {
+			entry += T(back)
+		}
+		for len(added) > 0 && added[0] < entry {
+			all, added = append(all, added[0]), added[1:]
+		}
+		all = append(all, entry)
+	}
+	return append(all, added...)
+}
+
+func (x *index) addRules(first, end int, id ruleset.TableID, purpose purpose) {
 	c, role := x.chain, dataplane.RoleOf(id, x.chain.Name)
-	for i := first; i < len(c.Rules); i++ {
+	for i := first; i < end; i++ {
 		r := &c.Rules[i]
 		name, jumps := ruleset.Target(r.Action)
 		switch {

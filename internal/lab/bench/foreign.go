@@ -80,6 +80,16 @@ func addForwardedPorts(t lab.TB, n *node, first, count int) {
 	}
 }
 
+// insertForwardedPort puts one more such rule at an index.
+func insertForwardedPort(t lab.TB, n *node, index int) {
+	to := lab.EndpointIP(inet.IPv4, index)
+	if n.backend == lab.NFTables {
+		n.Run(t, "nft", fmt.Sprintf("insert rule ip ports forwarded index %d ip daddr 198.19.0.1 tcp dport 80 dnat to %v", index, to))
+	} else {
+		n.restore(t, inet.IPv4, fmt.Sprintf("*nat\n-I forwarded %d -d 198.19.0.1 -p tcp --dport 80 -j DNAT --to-destination %v\nCOMMIT\n", index+1, to))
+	}
+}
+
 // foreign measures Services beside another program's NAT rules. If the cost of a start grows
 // with their sum, it is no more than that of a start with each alone.
 func (s settings) foreign(t lab.TB) {
@@ -110,15 +120,19 @@ func (s settings) foreign(t lab.TB) {
 		c.addRatio("CPU for a start with both ÷ the sum for each alone", startCPU(t, n), servicesAlone+rulesAlone[b])
 
 		// Legacy iptables is polled, so each figure includes a few reads that find nothing.
-		const added, settle = 3, 5 * time.Second
+		const added, settle = 3, 3 * time.Second
 		n.startExporter(t)
 		time.Sleep(time.Second)
-		cpu := n.exporter.Usage(t).CPU
-		for i := range added {
-			addForwardedPorts(t, n, foreignNATRules+i, 1)
-			time.Sleep(settle)
+		measure := func(title string, add func(i int)) {
+			cpu := n.exporter.Usage(t).CPU
+			for i := range added {
+				add(i)
+				time.Sleep(settle)
+			}
+			c.add(title, "%s", short((n.exporter.Usage(t).CPU-cpu)/added))
 		}
-		c.add("CPU for one more rule", "%s", short((n.exporter.Usage(t).CPU-cpu)/added))
+		measure("CPU for one more rule, appended", func(i int) { addForwardedPorts(t, n, foreignNATRules+i, 1) })
+		measure("The same, inserted", func(i int) { insertForwardedPort(t, n, i*foreignNATRules/added) })
 		n.stopExporter(t, 0)
 		return c
 	})

@@ -29,6 +29,7 @@ type WriteKind uint8
 // The kinds.
 const (
 	Changed WriteKind = iota
+	Added
 	Emptied
 	Deleted
 )

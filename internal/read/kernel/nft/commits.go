@@ -27,26 +27,36 @@ type commitLog struct {
 	last ruleset.Write
 }
 
-// note takes in one event of the commit in progress, about a table.
-func (l *commitLog) note(id ruleset.TableID, m nfnl.Message) {
+// note takes in one event of the commit in progress, before its table does.
+func (l *commitLog) note(t *table, m nfnl.Message) {
 	if l == nil {
 		return
 	}
+	// A deletion of rules or elements counts as emptying until finish sees what is left.
 	var name []byte
-	kind := ruleset.Changed
+	id, kind := t.id, ruleset.Changed
 	switch m.Type {
 	case unix.NFT_MSG_NEWTABLE:
 	case unix.NFT_MSG_DELTABLE, msgDestroyTable:
 		kind = ruleset.Deleted
 	case unix.NFT_MSG_NEWCHAIN:
 		name = m.Attrs.Find(unix.NFTA_CHAIN_NAME).Text()
+		// iptables makes a built-in chain on its first use, which to its users is no new chain.
+		if m.Attrs.Find(unix.NFTA_CHAIN_HANDLE).Uint() > t.lastHandle && !slices.Contains(dataplane.BuiltInChains(), string(name)) {
+			kind = ruleset.Added
+		}
 	case unix.NFT_MSG_DELCHAIN, msgDestroyChain:
 		name, kind = m.Attrs.Find(unix.NFTA_CHAIN_NAME).Text(), ruleset.Deleted
-	case unix.NFT_MSG_NEWRULE, unix.NFT_MSG_DELRULE, msgDestroyRule:
+	case unix.NFT_MSG_NEWRULE:
 		name = m.Attrs.Find(unix.NFTA_RULE_CHAIN).Text()
+	case unix.NFT_MSG_DELRULE, msgDestroyRule:
+		name, kind = m.Attrs.Find(unix.NFTA_RULE_CHAIN).Text(), ruleset.Emptied
 	case unix.NFT_MSG_NEWSETELEM, unix.NFT_MSG_DELSETELEM, msgDestroySetElem:
 		if name = m.Attrs.Find(unix.NFTA_SET_ELEM_LIST_SET).Text(); len(name) > 1 && string(name[:2]) == "__" {
 			return // an anonymous set, whose rule has an event of its own
+		}
+		if m.Type != unix.NFT_MSG_NEWSETELEM {
+			kind = ruleset.Emptied
 		}
 	default:
 		return
@@ -56,6 +66,7 @@ func (l *commitLog) note(id ruleset.TableID, m nfnl.Message) {
 	}
 	l.last = ruleset.Write{Table: id, Name: string(name), Kind: kind}
 	switch i := slices.IndexFunc(l.writes, func(w ruleset.Write) bool { return w.Name == l.last.Name && w.Table == id }); {
+	case i >= 0 && l.writes[i].Kind == ruleset.Added && kind == ruleset.Changed: // a new chain gets its rules
 	case i >= 0:
 		l.writes[i].Kind = kind
 	case len(l.writes) < maxWrites/2,
@@ -70,8 +81,8 @@ func (l *commitLog) finish(attrs nfnl.Attrs, tables map[ruleset.TableID]*table) 
 		return
 	}
 	for i, w := range l.writes {
-		if t := tables[w.Table]; t != nil && w.Kind == ruleset.Changed && t.isEmpty(w.Name) {
-			l.writes[i].Kind = ruleset.Emptied
+		if t := tables[w.Table]; t != nil && w.Kind == ruleset.Emptied && !t.isEmpty(w.Name) {
+			l.writes[i].Kind = ruleset.Changed
 		}
 	}
 	l.add(ruleset.Commit{

@@ -17,7 +17,7 @@ type draft struct {
 	rules   []ruleset.Rule
 	handles []uint64
 	private bool
-	// added counts the rules that this commit has appended.
+	// added counts the rules that this commit has added.
 	added int
 	// removed is set once this commit has deleted a rule, and unlessRemoved if that would leave the order in doubt.
 	removed, unlessRemoved bool
@@ -98,8 +98,8 @@ func (d *draft) find(sum uint64, spare *[]int32) (ruleset.Rule, bool) {
 	return ruleset.Rule{}, false
 }
 
-// appendRule decodes a rule onto the end of a draft. If sets is nil, the rule's sets came as events.
-func (t *table) appendRule(d *draft, m ruleMessage, sets setFinder) {
+// insertRule decodes a rule into a draft, at an index. If sets is nil, the rule's sets came as events.
+func (t *table) insertRule(d *draft, at int, m ruleMessage, sets setFinder) {
 	sum, usesSet := m.sum()
 	rule, ok := d.find(sum, &t.spareKnown)
 	if !ok || usesSet {
@@ -110,7 +110,7 @@ func (t *table) appendRule(d *draft, m ruleMessage, sets setFinder) {
 		rule.Action = t.shareName(rule.Action)
 	}
 	d.own(max(len(d.former)-len(d.rules), 0) + 1)
-	d.rules, d.handles = append(d.rules, rule), append(d.handles, m.handle)
+	d.rules, d.handles = slices.Insert(d.rules, at, rule), slices.Insert(d.handles, at, m.handle)
 	d.added++
 }
 

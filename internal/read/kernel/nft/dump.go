@@ -263,7 +263,7 @@ func (l lane) readChain(t *table, name string) error {
 		})
 		return sealAnonymous(s), true
 	}
-	if err := dumpRules(conn, t.id, name, func(m ruleMessage) { t.appendRule(d, m, sets) }); err != nil {
+	if err := dumpRules(conn, t.id, name, func(m ruleMessage) { t.insertRule(d, len(d.rules), m, sets) }); err != nil {
 		return err
 	}
 	return setErr

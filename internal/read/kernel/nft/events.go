@@ -3,6 +3,7 @@ package nft
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -76,7 +77,7 @@ func (s *state) event(m nfnl.Message) error {
 		s.deletions++
 	}
 	if t := s.table(m); t != nil {
-		s.commits.note(t.id, m)
+		s.commits.note(t, m)
 	}
 	return s.apply(m, true)
 }
@@ -135,7 +136,7 @@ func (s *state) apply(m nfnl.Message, isEvent bool) error {
 	case unix.NFT_MSG_DELSETELEM, msgDestroySetElem:
 		t.elementEvent(m.Attrs, false)
 	case unix.NFT_MSG_NEWRULE:
-		t.ruleAdded(splitRule(m.Attrs), m.Flags&netlink.Append != 0)
+		t.ruleAdded(splitRule(m.Attrs), m.Flags)
 	case unix.NFT_MSG_DELRULE, msgDestroyRule:
 		rule := splitRule(m.Attrs)
 		s.tally.deleted(t.id, rule)
@@ -166,11 +167,14 @@ func (s *state) putTable(m nfnl.Message) {
 	t.dormant, t.owned = dormant, flags&tableFlagOwner != 0
 }
 
-// ruleAdded applies the one case whose position an event gives beyond doubt: a
-// rule that follows all those known. An event names no neighbour for a rule that
-// is first or last, so any other insertion has the chain read again.
+// maxInsertions bounds the rules of one commit that are put between others, since each costs a search and a move.
+const maxInsertions = 64
+
+// ruleAdded puts a rule in its place if the event gives that beyond doubt, and otherwise has the chain read again.
+// An event names the rule ahead, unless the new one is first or last. From 5.15 it also repeats the request's flags;
+// before that it may have neither.
 // See nf_tables_rule_notify in https://github.com/torvalds/linux/blob/v6.1/net/netfilter/nf_tables_api.c.
-func (t *table) ruleAdded(m ruleMessage, appended bool) {
+func (t *table) ruleAdded(m ruleMessage, flags netlink.HeaderFlags) {
 	c := t.chains.GetBytes(m.chain)
 	if c == nil {
 		return
@@ -182,7 +186,9 @@ func (t *table) ruleAdded(m ruleMessage, appended bool) {
 		return
 	}
 	d := t.draft(c)
-	switch n := len(d.handles); {
+	n, appended := len(d.handles), flags&netlink.Append != 0
+	at := n
+	switch {
 	case n == 0:
 	case m.position == d.handles[n-1]:
 	// With no older rule left, this is no replacement of the first, which is also flagged as appended.
@@ -190,11 +196,16 @@ func (t *table) ruleAdded(m ruleMessage, appended bool) {
 	// Otherwise it is the last, unless the same commit deletes a rule.
 	case m.position == 0 && appended && !d.removed:
 		d.unlessRemoved = true
+	// What is inserted has a rule behind it, unless that has been deleted. So it is not the last.
+	case m.position == 0 && flags&netlink.Create != 0 && !d.removed && d.added < maxInsertions:
+		at = 0
+	case d.added < maxInsertions && slices.Contains(d.handles, m.position):
+		at = slices.Index(d.handles, m.position) + 1
 	default:
 		t.unread[object{name: c.Name}] = true
 		return
 	}
-	t.appendRule(d, m, nil)
+	t.insertRule(d, at, m, nil)
 }
 
 func (t *table) setFromEvents(name string) (*ruleset.Set, bool) {

@@ -1,5 +1,16 @@
 // Package nft mirrors nf_tables, which holds the rules of the nftables and
 // iptables-nft backends: one dump, and from then on the kernel's events.
+//
+// It subscribes first, and then reads the chains one by one. A chain that a commit touches meanwhile is read again, and
+// a snapshot is published only when every chain is exact at one generation. So a dump ends however busy the node is. A
+// gap in the generations, or an overflow of the queue, brings a new dump. An event doesn't always say where its rule
+// was inserted, and that chain is then read again too.
+//
+// Expressions are decoded with google/nftables, but one at a time, because its own readers drop what they don't know.
+//
+// The running exporter keeps kube-proxy's chains, every base chain, and what those reach by jumps that don't pick
+// single pods or clients. That keeps a policy engine's 100,000 rules out of memory. The trace command reads the rest on
+// demand.
 package nft
 
 import (

@@ -229,6 +229,61 @@ func TestEventsGiveWhatADumpGives(t *testing.T) {
 	}
 }
 
+// Reading a chain again takes a second where it has 50,000 rules.
+func TestAnInsertionIsAppliedFromItsEvent(t *testing.T) {
+	load(t, "flush ruleset")
+	must(t, "*filter\n-A FORWARD -p tcp -j DROP\n-A FORWARD -p udp -j DROP\nCOMMIT\n", "iptables-nft-restore")
+	c, err := connect(t.Context(), &tally{}, nil, defaultQueue)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer c.close()
+	for _, command := range []string{"-I FORWARD -j ACCEPT", "-I FORWARD 2 -j RETURN", "-I FORWARD 4 -j REJECT", "-R FORWARD 2 -j DROP"} {
+		if _, err := c.dump(); err != nil {
+			t.Fatal(err)
+		}
+		must(t, "", "iptables-nft", strings.Fields(command)...)
+		if _, err := c.settle(); err != nil || c.unreadCount() > 0 {
+			t.Fatalf("after %s, %d chains must be read again: %v", command, c.unreadCount(), err)
+		}
+		fresh, err := readTables(t.Context())
+		if diff := cmp.Diff(describe(fresh), describe(c.freeze())); err != nil || diff != "" {
+			t.Fatalf("after %s: %v\n%s", command, err, diff)
+		}
+	}
+}
+
+func TestWhatACommitIsSaidToDo(t *testing.T) {
+	load(t, "flush ruleset; add table ip t")
+	m := start(t, defaultQueue, nil)
+	current(t, m)
+	for _, step := range []struct {
+		command string
+		want    ruleset.WriteKind
+	}{
+		{"add chain ip t c { type filter hook forward priority 0; policy drop; }", ruleset.Added},
+		{"add chain ip t c { policy accept; }", ruleset.Changed},
+		{"add rule ip t c drop", ruleset.Changed},
+		{"flush chain ip t c; add rule ip t c accept", ruleset.Changed},
+		{"flush chain ip t c", ruleset.Emptied},
+		{"delete chain ip t c", ruleset.Deleted},
+		{"add chain ip t c { type filter hook forward priority 0; drop; }", ruleset.Added},
+	} {
+		load(t, step.command)
+		current(t, m)
+		var got ruleset.Write
+		_, commits := m.Latest()
+		for _, commit := range commits {
+			if commit.Writes[0].Name == "c" {
+				got = commit.Writes[0]
+			}
+		}
+		if got.Name == "" || got.Kind != step.want {
+			t.Errorf("%s: got %+v, want the kind %d", step.command, got, step.want)
+		}
+	}
+}
+
 // stamped returns a commit that rewrites n chains, from first on, and the dispatch chain, with one port in every rule.
 func stamped(first, n, port int) string {
 	var b strings.Builder

@@ -30,6 +30,32 @@ type Replayed struct {
 	OnDemand ruleset.OnDemand
 	// text holds each rule's words by its handle, which is unique in its table.
 	text map[ruleset.TableID]map[uint64]string
+	// taken counts the calls of TakeChains.
+	taken uint64
+}
+
+// TakeChains adds some chains of another ruleset's only table to the table of that name, which must be there.
+// They replace any of the same names.
+func (r *Replayed) TakeChains(from *Replayed, names []string) {
+	id := from.Tables[0].ID
+	if r.text[id] == nil {
+		r.text[id] = map[uint64]string{}
+	}
+	// The other table counted its handles from 1 too.
+	r.taken++
+	offset := r.taken << 32
+	var chains []*ruleset.Chain
+	for _, name := range names {
+		c := *from.Tables[0].Chains.Get(name)
+		handles := c.Handles.Rules()
+		for i, handle := range handles {
+			handles[i], r.text[id][handle+offset] = handle+offset, from.text[id][handle]
+		}
+		c.Handles = ruleset.NewHandles(c.Handles.Chain()+offset, handles)
+		chains = append(chains, &c)
+	}
+	i := slices.IndexFunc(r.Tables, func(t *ruleset.Table) bool { return t.ID == id })
+	r.Tables[i] = r.Tables[i].With(chains...)
 }
 
 // Chain returns the words that were saved with a chain's rules.
