@@ -72,8 +72,8 @@ func TestSnapshotLosesNothing(t *testing.T) {
 
 func TestVersion1StaysReadable(t *testing.T) {
 	const (
-		unhooked = `IPv6 is stale \[stale, BACKEND, 2 of 2 service ports, 5 of 5 endpoints\]\s+Nothing leads from the output hook`
-		blocked  = `(?s)\[healthy, BACKEND, 3 of 3 service ports, 6 of 6 endpoints\].*from pods.*-A FORWARD -j REJECT`
+		unhooked = `No IPv6 Service works for the node itself: nothing leads from the output hook.*\[stale, BACKEND, 2 of 2 service ports, 5 of 5 endpoints\]`
+		blocked  = `(?s)\[blocked, BACKEND, 3 of 3 service ports, 6 of 6 endpoints\].*from pods.*-A FORWARD -j REJECT`
 	)
 	for backend, phrases := range map[string][]string{
 		"nftables": {unhooked, blocked}, "iptables-nft": {unhooked, blocked}, "iptables-legacy": {unhooked, blocked},

@@ -9,6 +9,8 @@ import (
 	"runtime"
 	"syscall"
 
+	"proxyhealth_exporter/internal/read/kernel/userns"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -41,10 +43,16 @@ func Isolate(files ...*os.File) {
 		os.Exit(reexec(files))
 	case os.Getpid() == 1:
 		if err := furnish(); err != nil {
-			fmt.Fprintln(os.Stderr, "lab:", err)
-			os.Exit(1)
+			os.Exit(refused(err))
 		}
 	}
+}
+
+// refused explains why there is no lab, and returns the exit code.
+func refused(err error) int {
+	fmt.Fprintf(os.Stderr, "The lab can't make its namespaces: %v.\nThe likely cause is that %s.\n"+
+		"Or run the same target as root, as in: sudo env \"PATH=$PATH\" make demo\n", err, userns.Restriction(os.DirFS("/proc/sys")))
+	return 1
 }
 
 func reexec(files []*os.File) int {
@@ -65,9 +73,7 @@ func reexec(files []*os.File) int {
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT)
 	if err := cmd.Start(); err != nil {
-		fmt.Fprintf(os.Stderr,
-			"lab: cannot create namespaces: %v\nRun as root, or allow unprivileged user namespaces.\n", err)
-		return 1
+		return refused(err)
 	}
 	go func() {
 		for s := range signals {

@@ -1,9 +1,3 @@
-// Package capture turns saved files into a snapshot, and a snapshot into a file.
-//
-// It reads the output of iptables-save, nft and kubectl as people really save and
-// paste it. A partial view is not a broken node, so where a file shows that it
-// leaves something out, the snapshot says so. What can't be read is refused with
-// its name and the command that gives what is needed.
 package capture
 
 import (
@@ -11,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"math"
 	"strings"
 	"time"
 
@@ -38,7 +33,7 @@ func Load(ctx context.Context, files Files) (*snapshot.Snapshot, error) {
 	if files.Snapshot != "" {
 		return loadSnapshot(files, io.Discard)
 	}
-	e, err := loadDumps(ctx, files)
+	e, err := loadDumps(ctx, files, usualPieceSize)
 	if err != nil {
 		return nil, err
 	}
@@ -48,7 +43,7 @@ func Load(ctx context.Context, files Files) (*snapshot.Snapshot, error) {
 // Pack reads the files as Load does, and returns a function that writes them as one snapshot file.
 func Pack(ctx context.Context, files Files) (func(io.Writer) error, error) {
 	if files.Snapshot == "" {
-		e, err := loadDumps(ctx, files)
+		e, err := loadDumps(ctx, files, math.MaxInt) // a snapshot holds the kernel's messages for a whole table
 		return e.Write, err
 	}
 	var same bytes.Buffer
@@ -61,12 +56,15 @@ func Pack(ctx context.Context, files Files) (func(io.Writer) error, error) {
 
 // loadSnapshot reads a snapshot file, and copies its bytes to echo.
 func loadSnapshot(files Files, echo io.Writer) (*snapshot.Snapshot, error) {
-	f, err := open(files.Snapshot)
+	in, err := open(files.Snapshot)
 	if err != nil {
 		return nil, inFile(files.Snapshot, err)
 	}
-	defer func() { _ = f.Close() }()
-	s, err := readSnapshot(io.TeeReader(f, echo))
+	defer in.close()
+	if unpacksTooLarge(in.reader()) {
+		return nil, inFile(files.Snapshot, errUnpacksTooLarge)
+	}
+	s, err := readSnapshot(io.TeeReader(in.reader(), echo))
 	if err != nil {
 		return nil, inFile(files.Snapshot, err)
 	}
@@ -82,8 +80,8 @@ func savedRules(tables []*ruleset.Table, at time.Time) []snapshot.Rules {
 	}}
 }
 
-func loadDumps(ctx context.Context, files Files) (*Evidence, error) {
-	rules, err := loadRules(ctx, files.Rules)
+func loadDumps(ctx context.Context, files Files, pieceSize int) (*Evidence, error) {
+	rules, err := loadRules(ctx, files.Rules, pieceSize)
 	if err != nil {
 		return nil, err
 	}

@@ -1,9 +1,7 @@
 package capture
 
 import (
-	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -88,10 +86,6 @@ func TestStandardInput(t *testing.T) {
 	}
 }
 
-type endless struct{}
-
-func (endless) Read(p []byte) (int, error) { return copy(p, bytes.Repeat([]byte("y\n"), 512)), nil }
-
 func TestRefusals(t *testing.T) {
 	huge := save(t, "text")
 	if err := os.Truncate(huge, maxSize+1); err != nil {
@@ -107,9 +101,6 @@ func TestRefusals(t *testing.T) {
 		if _, err := Load(t.Context(), Files{Rules: []string{path}}); fmt.Sprint(err) != path+want {
 			t.Errorf("got %v, want %s", err, want)
 		}
-	}
-	if _, err := decode(&limited{endless{}, 2 << 20}, 0); !errors.Is(err, errTooLarge) {
-		t.Errorf("an endless pipe gave %v", err)
 	}
 }
 

@@ -11,6 +11,8 @@ import (
 	"runtime"
 	"syscall"
 
+	"proxyhealth_exporter/internal/read/kernel/userns"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -47,7 +49,8 @@ func (n *NamespaceError) Error() string { return n.cause.Error() }
 // It returns the exit code. The files are handed over, since a pipe can't be read twice.
 func (n *NamespaceError) Rerun(ctx context.Context, stdout io.Writer) (int, error) {
 	refuse := func(err error) (int, error) {
-		return 0, fmt.Errorf("%w; run as root, or where user namespaces are allowed", err)
+		return 0, fmt.Errorf("%w; %s; run this with sudo, or %s, which needs no privileges",
+			err, userns.Restriction(os.DirFS("/proc/sys")), giveSnapshot)
 	}
 	if os.Getenv(rerunMarker) != "" {
 		return refuse(n.cause)

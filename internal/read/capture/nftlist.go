@@ -1,19 +1,13 @@
 package capture
 
 import (
-	"bytes"
-	"context"
-	"io"
-	"os/exec"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/ruleset"
-	"proxyhealth_exporter/internal/read/kernel/nft"
 )
 
 // nftBlock is one table in the output of "nft list".
@@ -22,6 +16,14 @@ type nftBlock struct {
 	line         int
 	family, name string
 	text         string
+	// parts divides the lines after the table's first. The last one closes the table.
+	parts []part
+}
+
+// part is a chain, a set, another object, or a line about the table itself.
+type part struct {
+	// line counts from the table's first, which is 0. The text is at these offsets in the table's.
+	line, start, end int
 }
 
 func (b nftBlock) id() (id ruleset.TableID, carriesIP bool) {
@@ -60,7 +62,7 @@ func (b nftBlock) errorf(format string, args ...any) error {
 func findNFT(f file) ([]nftBlock, error) {
 	var (
 		start   = regexp.MustCompile(`^table (ip|ip6|inet|arp|bridge|netdev) (\S+) \{`)
-		member  = regexp.MustCompile(`^(chain|set|map) \S+ \{( #.*)?$`)
+		opening = regexp.MustCompile(`^(chain|set|map) \S+ \{( #.*)?$`)
 		ignored = regexp.MustCompile(`"[^"]*"|#.*`)
 		command = regexp.MustCompile(`(^|[\s;{}])(include|define|redefine)\s`)
 
@@ -83,7 +85,7 @@ func findNFT(f file) ([]nftBlock, error) {
 		switch {
 		case depth == 0 && strings.HasPrefix(trimmed, `{"nftables"`):
 			return nil, f.errorf(number, "this is nft's JSON; %s, without -j", giveNFT)
-		case depth == 0 && strings.Contains(trimmed, "{") && member.MatchString(trimmed):
+		case depth == 0 && strings.Contains(trimmed, "{") && opening.MatchString(trimmed):
 			return nil, f.errorf(number, "a chain or set outside any table: the start of the dump is missing; %s",
 				giveNFT)
 		case depth == 0:
@@ -101,9 +103,16 @@ func findNFT(f file) ([]nftBlock, error) {
 		if strings.HasPrefix(code, "flags owner") {
 			line = "\n"
 		}
+		b := &blocks[len(blocks)-1]
+		if depth == 1 {
+			b.parts = append(b.parts, part{line: number - b.line, start: body.Len()})
+		}
 		body.WriteString(line)
+		if depth > 0 && len(b.parts) > 0 {
+			b.parts[len(b.parts)-1].end = body.Len()
+		}
 		if depth = max(max(depth, 0)+strings.Count(code, "{")-strings.Count(code, "}"), 0); depth == 0 {
-			blocks[len(blocks)-1].text = body.String() + "\n"
+			b.text = body.String() + "\n"
 		}
 	}
 	if depth > 0 {
@@ -141,7 +150,7 @@ func (d *dumps) chooseNFT(blocks []nftBlock) ([]nftBlock, error) {
 			}
 		case b.has(`\shook `):
 			// The node's interfaces don't exist here, and only a match by name can do without them.
-			b.text = regexp.MustCompile(`\b([io]if) ((!= )?(\{ )?")`).ReplaceAllString(b.text, "${1}name $2")
+			b.text, b.parts = regexp.MustCompile(`\b([io]if) ((!= )?(\{ )?")`).ReplaceAllString(b.text, "${1}name $2"), nil
 			load = append(load, b)
 		}
 	}
@@ -149,72 +158,4 @@ func (d *dumps) chooseNFT(blocks []nftBlock) ([]nftBlock, error) {
 		return nil, blocks[0].errorf("there is no kube-proxy table in this dump; %s", giveRules)
 	}
 	return load, nil
-}
-
-// addNFT has the kernel parse the tables, in a throwaway network namespace,
-// and reads them back as it would a node's.
-func (d *dumps) addNFT(ctx context.Context, blocks []nftBlock) error {
-	err := inNewNamespace(func() (err error) {
-		for _, b := range blocks {
-			if err := b.load(ctx); err != nil && b.isProxyTable() {
-				return err
-			} else if err != nil {
-				d.note("another program's table was not judged: %v", err)
-			}
-		}
-		d.nftables, err = nft.Save(ctx)
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	lines, w := io.Pipe()
-	defer func() { _ = lines.Close() }()
-	go func() {
-		_, err := d.nftables.WriteTo(w)
-		w.CloseWithError(err)
-	}()
-	if d.text.nftables, err = nft.Replay(lines); err != nil {
-		return err
-	}
-	for _, t := range d.text.nftables.Tables {
-		d.tables = append(d.tables, t)
-		if dataplane.BackendOf(t.ID) == dataplane.BackendNFTables {
-			d.saved.Given[t.ID.Family] = true
-		}
-	}
-	return nil
-}
-
-// load must be called within inNewNamespace.
-func (b nftBlock) load(ctx context.Context) error {
-	program, err := exec.LookPath("nft")
-	if err != nil {
-		if program, err = exec.LookPath("/usr/sbin/nft"); err != nil {
-			return b.errorf("reading nft output needs the nft program; install nftables, or %s", giveSnapshot)
-		}
-	}
-	var stderr bytes.Buffer
-	cmd := exec.CommandContext(ctx, program, "-f", "-")
-	cmd.Stdin, cmd.Stderr = strings.NewReader(b.text), &stderr
-	if err = cmd.Run(); err == nil {
-		return nil
-	}
-	line := b.line
-	message, _, _ := strings.Cut(strings.TrimSpace(stderr.String()), "\n")
-	if m := regexp.MustCompile(`^[^:]*:(\d+):[\d-]+: Error: (.*)`).FindStringSubmatch(message); m != nil {
-		n, _ := strconv.Atoi(m[1])
-		line, message = line+n-1, m[2]
-	}
-	// Only the machine's own root may raise a socket's buffer past net.core.wmem_max.
-	if strings.Contains(message, "Message too long") {
-		return b.errorf("table %s %.60q is too large to load without privileges; run as root, or %s",
-			b.family, b.name, giveSnapshot)
-	}
-	if strings.Contains(message, "No such file or directory") {
-		return b.file.errorf(line, "this refers to a chain or set that the file lacks, so it is partial, "+
-			"or to a feature that this kernel lacks; %s, or %s", giveNFT, giveSnapshot)
-	}
-	return b.file.errorf(line, "nft can't load table %s %.60q: %q (%v); %s",
-		b.family, b.name, message, err, giveSnapshot)
 }

@@ -2,6 +2,7 @@ package capture
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -60,4 +61,34 @@ func (d *dumps) missingFromIPTables(f inet.Family, own []iptablesDump) string {
 		d.note("the %v dump has no filter table, so no firewall was judged; %s, without -t", f, giveIPTables)
 	}
 	return ""
+}
+
+// findCut returns the number of a line inside a table that stands for others, as "..." does, or else 0.
+// One that was made a comment would otherwise be passed over, and the rules that it hides would count as lost.
+func findCut(text string) (number int) {
+	var (
+		opens = regexp.MustCompile(`^(\s*)(table \S+ \S+ \{|\*(nat|filter|mangle|raw|security)\s*$)`)
+		mark  = regexp.MustCompile(`(?i)(^|[\s,{#(<\[])(\.\.\.|…)|(\.\.\.|…)$|^(# *)?[<\[(].*\b(snip|cut|omitted|truncated)`)
+		// closes is the line that ends the table in hand, and empty outside one.
+		closes string
+	)
+	for line := range strings.Lines(text) {
+		number++
+		trimmed := strings.TrimSpace(line)
+		mayBeMark := strings.Contains(trimmed, "...") || strings.Contains(trimmed, "…") ||
+			trimmed != "" && strings.IndexByte("#<[(", trimmed[0]) >= 0
+		switch {
+		case closes == "":
+			if m := opens.FindStringSubmatch(line); m != nil && m[3] == "" {
+				closes = m[1] + "}"
+			} else if m != nil {
+				closes = m[1] + "COMMIT"
+			}
+		case strings.HasPrefix(line, closes):
+			closes = ""
+		case mayBeMark && !strings.Contains(trimmed, `"`) && mark.MatchString(trimmed):
+			return number
+		}
+	}
+	return 0
 }

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"path"
 	"slices"
 	"time"
 
@@ -50,14 +49,12 @@ type archive struct {
 // readSnapshot reads a snapshot file in one pass. Its files may come in any order, as after repacking.
 func readSnapshot(r io.Reader) (*snapshot.Snapshot, error) {
 	a := &archive{seen: map[string]bool{}, text: savedText{iptables: map[ruleset.TableID]string{}}}
-	err := a.unpack(r)
+	err := eachMember(r, a.add)
 	_, corrupt := errors.AsType[flate.CorruptInputError](err)
 	foreign := errors.Is(err, io.EOF) || errors.Is(err, gzip.ErrHeader) || errors.Is(err, tar.ErrHeader)
 	switch {
 	case errors.Is(err, io.ErrUnexpectedEOF):
 		return nil, errors.New("the snapshot is truncated; copy it again")
-	case errors.Is(err, errTooLarge):
-		return nil, errUnpacksTooLarge
 	case corrupt || errors.Is(err, gzip.ErrChecksum) || foreign && a.manifest != nil:
 		return nil, errors.New("the snapshot is damaged; copy it again as binary data, and not through a terminal")
 	case foreign:
@@ -77,43 +74,16 @@ func readSnapshot(r io.Reader) (*snapshot.Snapshot, error) {
 	return a.snapshot(), nil
 }
 
-func (a *archive) unpack(r io.Reader) error {
-	unpacked, err := gzip.NewReader(r)
-	if err != nil {
-		return err
+func (a *archive) add(name string, content io.Reader) error {
+	if name == manifestFile {
+		return a.readManifest(content)
 	}
-	stream := &limited{unpacked, maxSize}
-	files := tar.NewReader(stream)
-	// A sparse file is larger than its share of the stream, so the sizes are added up as well.
-	for left := int64(maxSize); ; {
-		header, err := files.Next()
-		if errors.Is(err, io.EOF) {
-			// The checksum comes last.
-			_, err = io.Copy(io.Discard, stream)
-			return err
-		}
-		if err != nil {
-			return err
-		}
-		if left -= header.Size; left < 0 {
-			return errTooLarge
-		}
-		if header.Typeflag != tar.TypeReg {
-			continue
-		}
-		name := path.Base(header.Name)
-		if name == manifestFile {
-			err = a.readManifest(files)
-		} else if a.damage == nil {
-			if err := a.readMember(name, files); err != nil {
-				a.damage = damaged(name, err)
-			}
-		}
-		// A fault of the stream comes before any that it caused in a file.
-		if _, streamErr := io.Copy(io.Discard, io.LimitReader(files, 1)); cmp.Or(streamErr, err) != nil {
-			return cmp.Or(streamErr, err)
+	if a.damage == nil {
+		if err := a.readMember(name, content); err != nil {
+			a.damage = damaged(name, err)
 		}
 	}
+	return nil
 }
 
 // damaged quotes the cause, which may repeat anything that the file holds.

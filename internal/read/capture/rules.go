@@ -73,7 +73,7 @@ func (d *dumps) note(format string, args ...any) {
 	}
 }
 
-func loadRules(ctx context.Context, paths []string) (*dumps, error) {
+func loadRules(ctx context.Context, paths []string, pieceSize int) (*dumps, error) {
 	files, err := readFiles(paths)
 	if err != nil {
 		return nil, err
@@ -98,7 +98,7 @@ func loadRules(ctx context.Context, paths []string) (*dumps, error) {
 		return nil, err
 	}
 	if blocks, err = d.chooseNFT(blocks); err == nil && len(blocks) > 0 {
-		err = d.addNFT(ctx, blocks)
+		err = d.addNFT(ctx, blocks, pieceSize)
 	}
 	if errors.Is(err, errNoNamespace) {
 		return nil, &NamespaceError{files: files, cause: err}
@@ -110,6 +110,9 @@ func loadRules(ctx context.Context, paths []string) (*dumps, error) {
 
 // parseRules finds the dumps in a file, or says what the file is instead.
 func parseRules(f file) ([]iptsave.Dump, []nftBlock, error) {
+	if line := findCut(f.Text); line > 0 {
+		return nil, nil, f.errorf(line, "lines were cut out here, and the rest can't stand for the node; %s, whole", giveRules)
+	}
 	saved, err := iptsave.ParseDumps(f.Text)
 	if at, ok := errors.AsType[*iptsave.LineError](err); ok {
 		// Other listings have lines that start with -A too.

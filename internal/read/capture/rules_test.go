@@ -109,6 +109,28 @@ func TestWhatTheToolsPrintIsReadOrNamed(t *testing.T) {
 	}
 }
 
+func TestLinesThatWereCutOutAreNamed(t *testing.T) {
+	nft, iptables := testdata("kube-proxy-1.36/nftables.nft"), testdata("pasted/good.iptables")
+	for _, mark := range []string{"...", "\t\t…", "[...]", "# ...", "... (200 more lines)", "<snip>", "[412 lines omitted]"} {
+		for _, text := range []string{
+			strings.Replace(nft, "\tchain services {", mark+"\n\tchain services {", 1),
+			strings.Replace(iptables, "-A KUBE-SERVICES", mark+"\n-A KUBE-SERVICES", 1),
+		} {
+			before, _, _ := strings.Cut(text, mark+"\n")
+			want := fmt.Sprintf(":%d: lines were cut out here", strings.Count(before, "\n")+1)
+			if _, err := load(t, text); !strings.Contains(fmt.Sprint(err), want) {
+				t.Errorf("%q: got %v, want %s", mark, err, want)
+			}
+		}
+	}
+	if _, err := load(t, strings.Replace(nft, "elements = { ", "elements = { ..., ", 1)); !strings.Contains(fmt.Sprint(err), "cut out") {
+		t.Errorf("elements that were cut out give %v", err)
+	}
+	if _, err := load(t, "...\n"+strings.Replace(iptables, "kubernetes service portals", "and so ... on", 1)+"...\n"); err != nil {
+		t.Errorf("dots outside the tables, and in a comment, give %v", err)
+	}
+}
+
 func TestOnlyAViewThatShowsItIsPartial(t *testing.T) {
 	good, empty, nft := testdata("pasted/good.iptables"), testdata("pasted/wrong-backend.iptables"), testdata("kube-proxy-1.36/nftables.nft")
 	ipvs := testdata("pasted/ipvs-node.iptables")

@@ -264,13 +264,25 @@ func TestASnapshotKeepsNoUnusedField(t *testing.T) {
 	}
 }
 
-// zeros returns a gzip stream of so many MiB.
-func zeros(mib int) []byte {
-	var one bytes.Buffer
-	w := gzip.NewWriter(&one)
-	must(w.Write(make([]byte, 1<<20)))
-	must(0, w.Close())
-	return bytes.Repeat(one.Bytes(), mib)
+func TestASnapshotOpensAsItArrives(t *testing.T) {
+	data := small(t)
+	want := lines(t, must(readSnapshot(bytes.NewReader(data))))
+	gunzipped := string(must(io.ReadAll(must(gzip.NewReader(bytes.NewReader(data))))))
+	for name, content := range map[string]string{
+		"gunzipped": gunzipped, "gunzipped, with a newline": gunzipped + "\n", "a newline": string(data) + "\n",
+		"kubectl's last words": string(data) + "pod \"node-debugger\" deleted\r\n",
+	} {
+		s, err := Load(t.Context(), Files{Snapshot: save(t, content)})
+		if err != nil || !reflect.DeepEqual(lines(t, s), want) {
+			t.Errorf("%s: %v", name, err)
+		}
+	}
+	if _, err := readSnapshot(strings.NewReader(gunzipped[:len(gunzipped)/2])); !strings.Contains(fmt.Sprint(err), "truncated") {
+		t.Errorf("half of a gunzipped snapshot gives %v", err)
+	}
+	if _, err := load(t, gunzipped); !strings.Contains(fmt.Sprint(err), "give it with --snapshot") {
+		t.Errorf("a gunzipped snapshot, as rules, gives %v", err)
+	}
 }
 
 func TestBadSnapshotsAreRefused(t *testing.T) {
@@ -294,17 +306,16 @@ func TestBadSnapshotsAreRefused(t *testing.T) {
 		data []byte
 		want string
 	}{
-		"newer":          {retar(newer), "format version 3, and this program reads up to version 2"},
-		"a huge file":    {huge.Bytes(), "unpacks to more than the limit of 512 MiB"},
-		"a huge trailer": {slices.Concat(data, zeros(513)), "unpacks to more than the limit of 512 MiB"},
-		"a flipped bit":  {flipped, "damaged"},
-		"a lost file":    {edited(objectsFile, `(?s).+`, ""), `truncated: it lacks "objects.json"`},
-		"no manifest":    {edited(manifestFile, `(?s).+`, ""), "not a snapshot"},
-		"byte order":     {edited(manifestFile, `little|big`, "middle"), "byte order"},
-		"a bad message":  {edited(nftablesFile, `"netlink":"....`, `"netlink":"////`), "nftables.jsonl is damaged"},
-		"a bad listing":  {edited("iptables-nft-nat.rules", `-A OUTPUT`, "-Z\x1b"), "iptables-nft-nat.rules is damaged"},
-		"text":           {[]byte(testdata("pasted/good.iptables")), "not a snapshot"},
-		"empty":          {nil, "not a snapshot"},
+		"newer":         {retar(newer), "format version 3, and this program reads up to version 2"},
+		"a huge file":   {huge.Bytes(), "unpacks to more than the limit of 512 MiB"},
+		"a flipped bit": {flipped, "damaged"},
+		"a lost file":   {edited(objectsFile, `(?s).+`, ""), `truncated: it lacks "objects.json"`},
+		"no manifest":   {edited(manifestFile, `(?s).+`, ""), "not a snapshot"},
+		"byte order":    {edited(manifestFile, `little|big`, "middle"), "byte order"},
+		"a bad message": {edited(nftablesFile, `"netlink":"....`, `"netlink":"////`), "nftables.jsonl is damaged"},
+		"a bad listing": {edited("iptables-nft-nat.rules", `-A OUTPUT`, "-Z\x1b"), "iptables-nft-nat.rules is damaged"},
+		"text":          {[]byte(testdata("pasted/good.iptables")), "not a snapshot"},
+		"empty":         {nil, "not a snapshot"},
 	} {
 		path := save(t, string(c.data))
 		_, err := Load(t.Context(), Files{Snapshot: path})

@@ -7,21 +7,15 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"os"
 	"regexp"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
 
-// maxSize is the most that a file may hold, or a snapshot unpack to. The rules
-// of 5,000 Services take a few tens of MiB.
-const maxSize = 512 << 20
-
 const (
 	byteOrderMark = "\ufeff"
 	noBreakSpace  = "\u00a0"
-	gzipMagic     = "\x1f\x8b"
 	// binaryMark is in nearly every binary file, and in no text.
 	binaryMark = "\x00\x00"
 )
@@ -66,71 +60,35 @@ func inFile(path string, err error) error {
 	return fmt.Errorf("%s: %w", nameOf(path), err)
 }
 
-// open opens a file, or standard input for "-". Reading more than maxSize is an error.
-func open(path string) (io.ReadCloser, error) {
-	f := os.Stdin
-	if path != "-" {
-		var err error
-		if f, err = os.Open(path); err != nil {
-			return nil, err
-		}
-	}
-	if info, err := f.Stat(); err == nil && info.Mode().IsRegular() && info.Size() > maxSize {
-		_ = f.Close()
-		return nil, errTooLarge
-	}
-	return struct {
-		io.Reader
-		io.Closer
-	}{&limited{f, maxSize}, f}, nil
-}
-
-var errTooLarge = fmt.Errorf("larger than the limit of %d MiB", maxSize>>20)
-
-// limited fails past its limit, where an [io.LimitedReader] would seem to end.
-type limited struct {
-	io.Reader
-	left int64
-}
-
-func (l *limited) Read(p []byte) (int, error) {
-	n, err := l.Reader.Read(p)
-	if l.left -= int64(n); l.left < 0 {
-		return 0, errTooLarge
-	}
-	return n, err
-}
-
 // readText returns a file as UTF-8 with plain line feeds and no terminal codes.
 // Lines keep their numbers.
 func readText(path string) ([]byte, error) {
-	f, err := open(path)
+	in, err := open(path)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = f.Close() }()
-	size := 0
-	if info, err := os.Stat(path); err == nil {
-		size = int(min(info.Size(), maxSize))
-	}
-	return decode(f, size)
+	defer in.close()
+	return decode(in.reader(), in.size)
 }
 
-// decode reads text of about the given size, which is 0 if it is unknown.
-func decode(r io.Reader, size int) ([]byte, error) {
+// decode reads text of about the given size.
+func decode(r io.Reader, size int64) ([]byte, error) {
 	in := bufio.NewReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
 	switch head, err := in.Peek(512); {
 	case bytes.HasPrefix(head, []byte(gzipMagic)):
 		return nil, errors.New("compressed: if it is a snapshot give it with --snapshot, and otherwise unpack it first")
+	case isTar(head):
+		return nil, errors.New("an archive: if it is a snapshot give it with --snapshot, and otherwise unpack it first")
 	case bytes.Contains(head, []byte(binaryMark)):
 		return nil, errors.New("not a text file; if it is an archive, unpack it first")
 	case err != nil && !errors.Is(err, io.EOF):
 		return nil, err
 	}
-	raw, err := readAll(in, size)
-	if err != nil {
+	all := bytes.NewBuffer(make([]byte, 0, size+bytes.MinRead))
+	if _, err := all.ReadFrom(in); err != nil {
 		return nil, err
 	}
+	raw := all.Bytes()
 	if i := bytes.Index(raw, []byte(binaryMark)); i >= 0 {
 		return nil, errorAt(raw, i, "binary data in a text file")
 	}
@@ -146,16 +104,6 @@ func decode(r io.Reader, size int) ([]byte, error) {
 		}
 	}
 	return text, nil
-}
-
-// readAll is [io.ReadAll], which needs twice the memory, unless the size is known.
-func readAll(r io.Reader, size int) ([]byte, error) {
-	if size == 0 {
-		return io.ReadAll(r)
-	}
-	all := bytes.NewBuffer(make([]byte, 0, size+bytes.MinRead))
-	_, err := all.ReadFrom(r)
-	return all.Bytes(), err
 }
 
 // asShown returns what a terminal shows of a line.
