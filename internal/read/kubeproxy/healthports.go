@@ -45,7 +45,7 @@ func NewHealthPorts(
 	ports func() HealthPorts, interval time.Duration, wake <-chan struct{}, notify func(),
 ) *poll.Loop[HealthAnswers] {
 	client := &http.Client{
-		Timeout:       requestTimeout,
+		Timeout:       RequestTimeout,
 		Transport:     &http.Transport{DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: 8 << 10},
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}
@@ -53,7 +53,7 @@ func NewHealthPorts(
 		Read: func(ctx context.Context, last HealthAnswers) (HealthAnswers, error) {
 			return askHealthPorts(ctx, client, ports(), last), nil
 		},
-		Deadline: 2 * requestTimeout * portsEachRound / portsAtOnce,
+		Deadline: 2 * RequestTimeout * portsEachRound / portsAtOnce,
 		Rest:     func(poll.Round) time.Duration { return interval },
 		Wake:     wake, Notify: notify,
 		Changed: func(before, after HealthAnswers) bool {

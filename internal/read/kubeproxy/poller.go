@@ -29,9 +29,10 @@ const (
 	defaultBase  = "http://127.0.0.1:10249"
 	defaultBase6 = "http://[::1]:10249"
 
-	requestTimeout = 2 * time.Second
-	// deadline leaves room for each request of a poll to time out.
-	deadline     = 8 * requestTimeout
+	// RequestTimeout is the usual time that kube-proxy has to answer.
+	RequestTimeout = 2 * time.Second
+	// maxRequests is more than one poll makes.
+	maxRequests  = 8
 	maxSmallBody = 1 << 20
 	// A scrape of k3s is costly to both sides, so each bytesPerInterval adds an
 	// interval to the wait, up to maxStretch.
@@ -55,15 +56,15 @@ type Poller struct {
 }
 
 // New returns a Poller for the URL of kube-proxy's metrics, with or without
-// "/metrics". It calls notify, which may be nil and must not block, after each poll.
-func New(url string, interval time.Duration, logger *slog.Logger, notify func()) *Poller {
+// "/metrics". timeout is for each request. It calls notify, which may be nil and must not block, after each poll.
+func New(url string, interval, timeout time.Duration, logger *slog.Logger, notify func()) *Poller {
 	base := strings.TrimSuffix(strings.TrimRight(cmp.Or(url, defaultBase), "/"), "/metrics")
 	p := &Poller{
 		logger: logger, bases: []string{base},
 		client: &http.Client{
-			Timeout: requestTimeout,
+			Timeout: timeout,
 			Transport: &http.Transport{
-				DisableCompression: true, MaxResponseHeaderBytes: 64 << 10, TLSHandshakeTimeout: requestTimeout,
+				DisableCompression: true, MaxResponseHeaderBytes: 64 << 10, TLSHandshakeTimeout: timeout,
 			},
 			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 		},
@@ -72,7 +73,7 @@ func New(url string, interval time.Duration, logger *slog.Logger, notify func())
 		p.bases = append(p.bases, defaultBase6)
 	}
 	p.loop = poll.New(poll.Options[Reading]{
-		Read: p.read, Deadline: deadline, Logger: logger, Name: "kube-proxy's metrics",
+		Read: p.read, Deadline: maxRequests * timeout, Logger: logger, Name: "kube-proxy's metrics",
 		Notify: notify, Changed: func(_, _ Reading) bool { return true },
 		Rest: func(poll.Round) time.Duration {
 			return interval + min(interval*time.Duration(p.size/bytesPerInterval), maxStretch)

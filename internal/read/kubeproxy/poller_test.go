@@ -77,7 +77,9 @@ func (s *stub) count(path string) int {
 	return s.hits[path]
 }
 
-func quiet(url string) *Poller { return New(url, time.Second, slog.New(slog.DiscardHandler), nil) }
+func quiet(url string) *Poller {
+	return New(url, time.Second, RequestTimeout, slog.New(slog.DiscardHandler), nil)
+}
 
 func pollOnce(t *testing.T, p *Poller) Reading {
 	p.loop.Once(t.Context())
@@ -120,7 +122,7 @@ func TestBadEndpoint(t *testing.T) {
 			t.Parallel()
 			s := newStub(t, "127.0.0.1:0")
 			var log strings.Builder
-			p := New(s.URL, time.Second, slog.New(slog.NewTextHandler(&log, nil)), nil)
+			p := New(s.URL, time.Second, RequestTimeout, slog.New(slog.NewTextHandler(&log, nil)), nil)
 			good := pollOnce(t, p)
 
 			working := s.set("/metrics", tc.handler)

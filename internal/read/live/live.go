@@ -61,19 +61,22 @@ type Node struct {
 // question is called before each pass over conntrack. If it is nil, conntrack is not read.
 func New(c *config.Config, logger *slog.Logger, question func() *traffic.Question) (*Node, error) {
 	n := &Node{name: c.NodeName, beat: minBeat, wake: source.NewBell(), newHealth: source.NewBell()}
+	// The exporter soon asks kube-proxy again. A command goes by its first answer, and a busy node is slow to give it.
+	proxyTimeout := 5 * kubeproxy.RequestTimeout
 	if c.Serves() {
+		proxyTimeout = kubeproxy.RequestTimeout
 		n.beat = min(max(c.StaleAfter/20, minBeat), maxBeat).Truncate(time.Second)
 	}
 	// A read older than stale-after is no evidence, so however costly reads are, a few must fit in.
 	maxRest := max(c.StaleAfter/3, minBeat)
-	askEvery := min(max(c.StaleAfter/4, 500*time.Millisecond), 10*time.Second)
+	askEvery := min(max(c.StaleAfter/4, minBeat), 10*time.Second)
 
 	n.mirror = nft.New(n.beat, logger, n.wake.Ring)
 	n.legacy = legacy.New(n.beat, c.LockDir, n.wake.Ring)
 	n.ipvs = ipvs.New(n.beat, n.wake.Ring)
 	n.legacy.MaxRest, n.ipvs.MaxRest = maxRest, maxRest
 	n.host = host.New(n.beat, maxRest, n.object, n.wake.Ring)
-	n.proxy = kubeproxy.New(c.KubeProxyURL, askEvery, logger, n.wake.Ring)
+	n.proxy = kubeproxy.New(c.KubeProxyURL, askEvery, proxyTimeout, logger, n.wake.Ring)
 	n.healthPorts = kubeproxy.NewHealthPorts(n.healthAddrs.Load, askEvery, n.newHealth, n.wake.Ring)
 	n.runs = append(n.runs, n.mirror.Run, n.legacy.Run, n.ipvs.Run, n.host.Run, n.proxy.Run, n.healthPorts.Run)
 	if question != nil {
