@@ -33,6 +33,8 @@ const (
 	// After a pass the loop rests, so that a burst of changes costs about one comparison.
 	minRest, maxRest = 50 * time.Millisecond, 500 * time.Millisecond
 	restFactor       = 10
+	// However costly passes are, this many fit into stale-after.
+	leastPasses = 20
 )
 
 // node is what the probe needs of internal/read/live's Node.
@@ -107,14 +109,17 @@ func (p *Probe) Run(ctx context.Context) {
 	beat := p.o.Node.Beat()
 	timer := time.NewTimer(beat)
 	defer timer.Stop()
+	var cpu budget
 	for {
+		var first bool
 		start := time.Now()
-		first := p.pass(ctx)
+		cost := source.CPUTime(func() { first = p.pass(ctx) })
 		timer.Reset(source.NextBeat(beat) + afterReaders)
 		rested := time.Now()
 		// A first comparison says nothing of the next one's cost, and the first verdict may be waiting.
 		if !first {
-			rested = rested.Add(min(max(restFactor*time.Since(start), minRest), maxRest))
+			usual := min(max(restFactor*time.Since(start), minRest), maxRest)
+			rested = rested.Add(max(usual, cpu.restAfter(start, cost, p.latest.Load().StaleAfter/leastPasses)))
 		}
 		select {
 		case <-ctx.Done():

@@ -23,14 +23,16 @@ func (e *examiner) judgeChanged(p *pass) {
 		return
 	}
 	dirty := e.frontends.dirty
-	e.frontends.dirty = map[*frontend]bool{}
+	e.frontends.dirty = nil
 
 	// Those that differ wait, so that each Service's history is searched once for all of its frontends.
 	type pair struct{ own, shadow *finding } // shadow is nil where no leftover has, or had, a say
 	var waiting []pair
 	var differing []*finding
-	for fr := range dirty {
-		own, shadow := e.examine(fr, p), e.examineLeftovers(fr, p)
+	compare := shared(service.Compare, e.kernel.site)
+	for _, fr := range dirty {
+		fr.dirty = false
+		own, shadow := e.examine(fr, compare, p), e.examineLeftovers(fr, p)
 		if own.diff.Reason == "" && shadow.diff.Reason == "" {
 			e.conclude(&own, &shadow, p)
 			continue
@@ -53,7 +55,7 @@ func (e *examiner) judgeChanged(p *pass) {
 }
 
 // examine compares a frontend's row in the backend in use with what is wanted.
-func (e *examiner) examine(fr *frontend, p *pass) finding {
+func (e *examiner) examine(fr *frontend, compare func(service.Question) service.Diff, p *pass) finding {
 	primary := e.kernel.inUse()
 	row := primary.tracer.Row(fr.Frontend)
 	f := finding{frontend: fr, old: fr.mismatch, first: fr.actual == nil}
@@ -74,7 +76,7 @@ func (e *examiner) examine(fr *frontend, p *pass) finding {
 	case len(fr.wants) == 0 && row.Actual.Redundant && e.wanted.clusterIPs[fr.Addr] > 0:
 		// nftables mode rejects every other port of a ClusterIP anyway.
 	case p.view == Listed:
-		f.diff = service.Compare(f.question, e.kernel.site)
+		f.diff = compare(f.question)
 	case p.view == NoAPI && row.Declared:
 		f.diff = service.Inspect(row.Actual, row.Owner.Kind)
 	}

@@ -21,6 +21,8 @@ type frontend struct {
 	unjudged               int32
 	// causes holds the kinds of change that have yet to reach the kernel.
 	causes cause
+	// dirty is set while the frontend waits to be judged.
+	dirty bool
 
 	// actual is the row as last judged, and written is when it came to be.
 	actual  *service.Actual
@@ -41,16 +43,17 @@ func (fr *frontend) wrong() bool { return fr.mismatch != nil && !fr.mismatch.Agr
 type frontends struct {
 	all map[service.Frontend]*frontend
 	// dirty holds those to judge in the next pass, and mismatched those with a mismatch.
-	dirty, mismatched map[*frontend]bool
-	blocks            blocks
-	totals            totals
+	dirty      []*frontend
+	mismatched map[*frontend]bool
+	blocks     blocks
+	totals     totals
 	// relist is set when the summary's list of mismatches is out of date.
 	relist bool
 }
 
 func newFrontends() *frontends {
 	return &frontends{
-		all: map[service.Frontend]*frontend{}, dirty: map[*frontend]bool{}, mismatched: map[*frontend]bool{},
+		all: map[service.Frontend]*frontend{}, mismatched: map[*frontend]bool{},
 		blocks: newBlocks(), totals: newTotals(),
 	}
 }
@@ -64,19 +67,27 @@ func (f *frontends) get(fe service.Frontend) *frontend {
 	return fr
 }
 
-func (f *frontends) touch(fe service.Frontend) { f.dirty[f.get(fe)] = true }
+func (f *frontends) touch(fe service.Frontend) { f.mark(f.get(fe)) }
+
+// mark has a frontend judged in the next pass.
+func (f *frontends) mark(fr *frontend) {
+	if !fr.dirty {
+		fr.dirty, f.dirty = true, append(f.dirty, fr)
+	}
+}
 
 func (f *frontends) touchAll() {
 	for _, fr := range f.all {
-		f.dirty[fr] = true
+		f.mark(fr)
 	}
 }
 
 // setMismatches replaces a frontend's mismatches, either of which may be nil.
 func (f *frontends) setMismatches(fr *frontend, mismatch, shadow *Mismatch) {
-	f.relist = f.relist || mismatch != fr.mismatch || shadow != fr.shadow
-	fr.mismatch, fr.shadow = mismatch, shadow
-	setMember(f.mismatched, fr, mismatch != nil || shadow != nil)
+	if mismatch != fr.mismatch || shadow != fr.shadow {
+		fr.mismatch, fr.shadow, f.relist = mismatch, shadow, true
+		setMember(f.mismatched, fr, mismatch != nil || shadow != nil)
+	}
 }
 
 func setMember[K comparable](set map[K]bool, key K, member bool) {
@@ -91,8 +102,8 @@ func setMember[K comparable](set map[K]bool, key K, member bool) {
 func (f *frontends) endAgreements(p *pass) {
 	for fr := range f.mismatched {
 		f.setMismatches(fr, fr.mismatch.unlessOver(p), fr.shadow.unlessOver(p))
-		if !f.mismatched[fr] {
-			f.dirty[fr] = true // so that the next pass can release it
+		if fr.mismatch == nil && fr.shadow == nil {
+			f.mark(fr) // so that the next pass can release it
 		}
 	}
 }

@@ -143,10 +143,10 @@ func (w *wanted) searchService(s *serviceState, open []*finding) {
 		if len(open) == 0 {
 			return
 		}
-		claims := claimsOf(state.plan())
+		claims, satisfied := claimsOf(state.plan()), shared(service.Satisfied, w.kernel.site)
 		for _, f := range open {
 			q := f.question
-			if q.Wants = withOthers(claims[f.Frontend], s.name, f.wants); !service.Satisfied(q, w.kernel.site) {
+			if q.Wants = withOthers(claims[f.Frontend], s.name, f.wants); !satisfied(q) {
 				continue
 			}
 			if f.held = (period{from: state.until, until: state.until}); i > 0 {

@@ -211,7 +211,7 @@ func (k *kernel) rightFrontends(in *install, p *pass) (n int) {
 
 // release drops a frontend that neither side has any more.
 func (k *kernel) release(fr *frontend) {
-	if len(fr.wants) > 0 || len(fr.former) > 0 || k.frontends.mismatched[fr] || k.frontends.dirty[fr] {
+	if len(fr.wants) > 0 || len(fr.former) > 0 || k.frontends.mismatched[fr] || fr.dirty {
 		return
 	}
 	declared := false

@@ -38,6 +38,8 @@ type Activity struct {
 	// Queued is when the API last changed what the rules should be.
 	Queued                          time.Time
 	ServiceChanges, EndpointChanges uint64
+	// Services counts those that have the family.
+	Services int
 	// NoLocalInternal and NoLocalExternal count the ports with that policy Local that have no endpoint here.
 	NoLocalInternal, NoLocalExternal int
 }
@@ -94,6 +96,10 @@ func (w *wanted) store(o *service.Objects) (s *serviceState, old objects) {
 	s.both, s.objects = o, objects{slices: o.Slices[w.family]}
 	if o.Service != nil && o.Service.ClusterIPs[w.family].IsValid() {
 		s.service = o.Service
+		w.Services++
+	}
+	if old.service != nil {
+		w.Services--
 	}
 	return s, old
 }
@@ -202,10 +208,19 @@ func (w *wanted) derive(s *serviceState, before *pastState, why cause) (changed 
 	return changed
 }
 
+// claimsOf returns a plan's wants by frontend. Frontends with the same want share one list.
 func claimsOf(plan service.Plan) map[service.Frontend][]*service.Want {
 	claims := make(map[service.Frontend][]*service.Want, len(plan.Claims))
+	var shared []*service.Want
 	for _, claim := range plan.Claims {
-		claims[claim.Frontend] = append(claims[claim.Frontend], claim.Want)
+		if shared == nil || shared[0] != claim.Want {
+			shared = []*service.Want{claim.Want}
+		}
+		if earlier, ok := claims[claim.Frontend]; ok {
+			claims[claim.Frontend] = slices.Concat(earlier, shared)
+		} else {
+			claims[claim.Frontend] = shared
+		}
 	}
 	return claims
 }
@@ -231,7 +246,7 @@ func (w *wanted) claim(fr *frontend, name service.Name, wants []*service.Want) (
 	if slices.EqualFunc(old, fr.wants, (*service.Want).Equal) {
 		return false
 	}
-	w.frontends.dirty[fr] = true
+	w.frontends.mark(fr)
 	w.drift.explained(fr)
 	return true
 }

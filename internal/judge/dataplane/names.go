@@ -72,6 +72,9 @@ const (
 	markMasquerade        = "KUBE-MARK-MASQ"
 )
 
+// nftMarkMasquerade is nftables mode's markMasquerade.
+const nftMarkMasquerade = "mark-for-masquerade"
+
 // EnforcesSourceRanges reports whether a chain is one in which IPVS mode drops the clients that a load balancer bars.
 func EnforcesSourceRanges(chain string) bool {
 	return chain == ipvsRangesChain || chain == ipvsOutputChain

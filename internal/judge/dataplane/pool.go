@@ -23,8 +23,12 @@ func (p *Pool) Finish(r ruleset.Rule, comment string) ruleset.Rule {
 			keep = r.Action != nil
 		}
 	}
-	if r.Action == ruleset.Jump(markMasquerade) {
-		r.Action, keep = ruleset.Jump(markMasquerade), false // the constant needs no allocation
+	// Each endpoint has such a jump, and a constant needs no allocation.
+	switch r.Action {
+	case ruleset.Jump(markMasquerade):
+		r.Action, keep = ruleset.Jump(markMasquerade), false
+	case ruleset.Jump(nftMarkMasquerade):
+		r.Action = ruleset.Jump(nftMarkMasquerade)
 	}
 	if keep && comment != "" {
 		r.Terms = append(r.Terms, ruleset.Comment(strings.Clone(comment)))

@@ -89,12 +89,23 @@ type addressPlace struct {
 	loopback, local, primary, hasLocalhost bool
 }
 
-func (t *Tracer) placeOf(a netip.Addr) addressPlace {
-	return addressPlace{
-		route:    netfilter.WayFromNode(t.stack.Routes(), a).Route,
-		loopback: a.IsLoopback(), local: slices.Contains(t.site.Local, a),
-		primary: a == t.site.NodeAddr, hasLocalhost: a == t.site.LocalhostNodePortAddr,
+func (s *surveyor) placeOf(a netip.Addr) addressPlace {
+	place, known := s.places[a]
+	if !known {
+		place = addressPlace{
+			route:    netfilter.WayFromNode(s.stack.Routes(), a).Route,
+			loopback: a.IsLoopback(), local: slices.Contains(s.site.Local, a),
+			primary: a == s.site.NodeAddr, hasLocalhost: a == s.site.LocalhostNodePortAddr,
+		}
+		s.places[a] = place
 	}
+	return place
+}
+
+// startSharing begins an update, in which frontends may share rows. Call stop at its end.
+func (s *surveyor) startSharing() (stop func()) {
+	s.traced, s.places = map[service.Frontend][]traced{}, map[netip.Addr]addressPlace{}
+	return func() { s.traced, s.places = nil, nil }
 }
 
 func (s *surveyor) sameAnswer(q question, a, b service.Frontend) bool {

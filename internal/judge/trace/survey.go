@@ -18,8 +18,10 @@ const maxWork = 5_000_000
 // surveyor traces what kube-proxy's rules, and other programs' NAT, do with one frontend's traffic from every client.
 type surveyor struct {
 	view
-	// traced holds, by port, the frontends whose rows others may share. It is nil between updates.
+	// traced holds, by port, the frontends whose rows others may share, and places what is known of their
+	// addresses. Both are nil between updates.
 	traced map[service.Frontend][]traced
+	places map[netip.Addr]addressPlace
 
 	// These are about the frontend in hand.
 	work          int

@@ -1,12 +1,3 @@
-// Package trace asks the evaluator what becomes of each frontend's connections, and keeps the answers current.
-//
-// It asks two questions. The first is what kube-proxy's rules do: which endpoints they send each client to, and whether
-// they masquerade it. Only those rules and other programs' NAT are run for it, so no firewall, however large, can delay
-// it. The second is whether the connections then complete. It runs every rule, for each origin as a whole, and finds a
-// block only when every fork fails. It has a budget of work, and is caught up with as that allows.
-//
-// Each answer to the first question notes the chains, keys and elements that it looked at. So after a change, only
-// the frontends that it can affect are traced again.
 package trace
 
 import (
@@ -172,8 +163,7 @@ func (t *Tracer) UseHost(host *network.Host, changed func(service.Frontend)) {
 			return change.Touches(e.Addr())
 		})
 	}
-	t.surveyor.traced = map[service.Frontend][]traced{}
-	defer func() { t.surveyor.traced = nil }()
+	defer t.surveyor.startSharing()()
 	for fe, row := range t.rows {
 		old := row.Actual
 		if change.Touches(fe.Addr) || row.rules.Any(touched) {
@@ -198,8 +188,7 @@ func (t *Tracer) Update(all []*ruleset.Table, changed func(service.Frontend)) (i
 	c := t.absorb(tables)
 	t.useEvaluators()
 	t.checker.noteChanges(c)
-	t.surveyor.traced = map[service.Frontend][]traced{}
-	defer func() { t.surveyor.traced = nil }()
+	defer t.surveyor.startSharing()()
 	before := map[service.Frontend]Row{}
 	if c.declarations {
 		t.declare(before)
