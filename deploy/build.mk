@@ -49,7 +49,7 @@ dist: ## Write release archives, a krew manifest and checksums (DIST_DIR, DIST_A
 	for name in $(exporter_dists); do \
 		build $$name .; \
 		cp -R $(wildcard README.md LICENSE* CHANGELOG.md) docs alerts grafana deploy "$$dir"; \
-		(cd "$$dir" && rm -r grafana/generate deploy/build.mk deploy/Dockerfile deploy/legacy-root.sh deploy/krew); \
+		(cd "$$dir" && rm -r docs/docs.go grafana/generate deploy/build.mk deploy/Dockerfile deploy/legacy-root.sh deploy/krew); \
 		pack $$name; \
 	done; \
 	for name in $(plugin_dists); do \

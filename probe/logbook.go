@@ -43,8 +43,9 @@ func (l *logbook) record(before, r *report.Report, staleAfterCapped bool) {
 		logChanges(logger, was, f)
 		if f.Since = was.Since; f.State() != was.State() {
 			f.Since = r.At
-			logTransition(logger(), r, was.State(), f)
+			logState(logger(), r, was.State(), f)
 		}
+		addTransition(r, was, f)
 		logBlocks(logger, r, was, f)
 		logPeers(logger, was, f)
 		l.logWarnings(logger, r, was, f)
@@ -54,17 +55,24 @@ func (l *logbook) record(before, r *report.Report, staleAfterCapped bool) {
 // familyLogger makes a logger on demand, since most passes log nothing.
 type familyLogger func() *slog.Logger
 
-func logTransition(logger *slog.Logger, r *report.Report, from verdict.State, f *report.Family) {
-	t := report.Transition{At: r.At, Family: f.IPFamily, From: from, To: f.State(), Message: explain.Message(r, f)}
-	r.Transitions = append(slices.Clone(r.Transitions[max(len(r.Transitions)+1-maxTransitions, 0):]), t)
+func addTransition(r *report.Report, was, f *report.Family) {
+	t := report.Transition{
+		At: r.At, Family: f.IPFamily, From: was.State(), To: f.State(), WasBlocked: was.Causes(), Blocked: f.Causes(),
+	}
+	if t.From != t.To || !slices.Equal(t.WasBlocked, t.Blocked) {
+		t.Message = explain.TransitionMessage(r, t)
+		r.Transitions = append(slices.Clone(r.Transitions[max(len(r.Transitions)+1-maxTransitions, 0):]), t)
+	}
+}
 
+func logState(logger *slog.Logger, r *report.Report, from verdict.State, f *report.Family) {
 	level := slog.LevelInfo
-	if !t.To.Passes() {
+	if !f.State().Passes() {
 		level = slog.LevelWarn
 	}
 	attrs := []slog.Attr{
-		slog.String("from", string(from)), slog.String("state", string(t.To)),
-		slog.String("backend", string(f.Backend)), slog.String("reason", t.Message),
+		slog.String("from", string(from)), slog.String("state", string(f.State())),
+		slog.String("backend", string(f.Backend)), slog.String("reason", explain.Message(r, f)),
 	}
 	if detail := explain.Detail(r, f); detail != "" {
 		attrs = append(attrs, slog.String("detail", detail))

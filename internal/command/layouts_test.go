@@ -150,7 +150,7 @@ func TestSharedMapsAlone(t *testing.T) {
 	}
 }
 `
-	expect(t, "service-ips flushed", table, false, Mismatch, "leads to none of the Services")
+	expect(t, "service-ips flushed", table, false, Mismatch, "leads to no Service")
 	expect(t, "nft -t", edit(t, table, `.*elements = .*\n`, ""), true, CantTell, `as "nft -t" prints them`)
 }
 

@@ -101,7 +101,7 @@ func TestCapturesAreHealthyHoweverSaved(t *testing.T) {
 // From 1.36 an endpoint's chain has no rule for hairpins, and kube-proxy writes every chain anew when it starts.
 func TestIntactAffinityChainsAreNotCalledDamaged(t *testing.T) {
 	text := edit(t, captured(t, "nftables.nft"), `\t\tip saddr @affinity-\S+/zoo-5/.*\n`, "")
-	expect(t, "1.36", text, true, Mismatch, `zoo-5 .*\[affinity\]`, `should fix this.*\n +kubectl .* delete pod .*\n$`)
+	expect(t, "1.36", text, true, Mismatch, `zoo-5 .*\[affinity\]`, `should fix this.*\n +kubectl .* delete pod .*\n\n`)
 }
 
 func TestDamagedDumps(t *testing.T) {
@@ -114,7 +114,7 @@ func TestDamagedDumps(t *testing.T) {
 		code        int
 		phrase      string
 	}{
-		{"wrong pod", edit(t, v4, `192.0.2.10:6443\n`, "192.0.2.66:6443\n") + v6, true, Mismatch, `(?s)kubernetes:https .* sends to 192.0.2.66:6443.*stale_endpoint.*IPv6 is correct`},
+		{"wrong pod", edit(t, v4, `192.0.2.10:6443\n`, "192.0.2.66:6443\n") + v6, true, Mismatch, `(?s)IPv6 is correct.*kubernetes:https .* sends to 192.0.2.66:6443.*stale_endpoint`},
 		{"wrong pod in a map", edit(t, nft, `192.0.2.10 \. 6443`, "192.0.2.66 . 6443"), true, Mismatch, "stale_endpoint"},
 		{"a hole in a map", edit(t, nft, `mod 1 map \{ 0 : 192.0.2.10`, "mod 2 map { 0 : 192.0.2.10"), true, Mismatch, "wrong_verdict"},
 		{"a reject of what is rejected anyway", edit(t, nft, `10.96.8.2 \. tcp \. 80 `, "10.96.8.2 . tcp . 81 "), true, InSync, "IPv4 is correct"},

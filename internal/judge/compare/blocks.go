@@ -13,7 +13,7 @@ import (
 type timedBlock struct {
 	service.Block
 	since     time.Time
-	changedBy *Edit
+	changedBy *Change
 }
 
 // Block is something on the node, other than kube-proxy's rules, that has stopped every connection
@@ -30,7 +30,7 @@ type Block struct {
 	Endpoints []netip.AddrPort
 	Since     time.Time
 	// ChangedBy is the edit of the rules that caused it, or nil.
-	ChangedBy *Edit
+	ChangedBy *Change
 }
 
 // Blockage is all that the host does to a family's frontends.

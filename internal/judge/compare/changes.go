@@ -97,8 +97,10 @@ type edits struct {
 }
 
 // noteRepair passes over the usual end of a young mismatch, which is kube-proxy writing a change.
+// It also passes over rules that were missing from the start, as they are until kube-proxy's first sync.
 func (e *edits) noteRepair(fr *frontend, old *Mismatch, p *pass) {
-	if old.ChangedBy != nil || old.Overdue(p.last.rulesAsOf, p.StaleAfter) {
+	neverWritten := old.Inherited && old.Reason == service.MissingService
+	if old.ChangedBy != nil || old.Overdue(p.last.rulesAsOf, p.StaleAfter) && !neverWritten {
 		e.repaired = append(e.repaired, fr)
 		e.ended(old.Since, old.ForeignRule)
 	}
@@ -149,7 +151,7 @@ func (l *changeLog) recordEdits(p *pass, served int) {
 		event.confirmed = event.confirmed || e.structureBroken || p.view == NoAPI
 		event.changes = appendChange(event.changes, change)
 		for _, fr := range e.broke {
-			event.frontends[fr], fr.mismatch.ChangedBy = true, &change.Edit // this pass made the mismatch
+			event.frontends[fr], fr.mismatch.ChangedBy = true, &change // this pass made the mismatch
 		}
 	}
 	if n := len(e.unblocked) + e.mended; n > 0 {
@@ -159,7 +161,7 @@ func (l *changeLog) recordEdits(p *pass, served int) {
 		change := l.changeOf(Broke, len(e.caused), nil, commits, p)
 		l.record(change)
 		for _, m := range e.caused {
-			m.ChangedBy = &change.Edit // this pass made the mismatch
+			m.ChangedBy = &change // this pass made the mismatch
 		}
 	}
 	if len(e.blocked) > 0 {
@@ -175,7 +177,7 @@ func (l *changeLog) recordBlocking(commits []ruleset.Commit, p *pass) {
 	for _, fr := range blocked {
 		for i := range fr.blocks {
 			if fr.blocks[i].Cause == service.CauseFirewall {
-				fr.blocks[i].changedBy = &change.Edit
+				fr.blocks[i].changedBy = &change
 			}
 		}
 	}
@@ -295,7 +297,8 @@ func (l *changeLog) oneWriter(commits []ruleset.Commit, concerns func(ruleset.Wr
 		return nil, last, false
 	}
 	wipes := func(w ruleset.Write) bool {
-		return effect == Broke && w.Kind != ruleset.Changed && dataplane.RoleOf(w.Table, w.Name) != dataplane.PerService
+		removes := w.Kind == ruleset.Emptied || w.Kind == ruleset.Deleted
+		return effect == Broke && removes && dataplane.RoleOf(w.Table, w.Name) != dataplane.PerService
 	}
 	for _, test := range []func(ruleset.Write) bool{func(ruleset.Write) bool { return true }, concerns, wipes} {
 		var pids []uint32

@@ -1,20 +1,3 @@
-// Package compare keeps what the API calls for beside what the kernel does, for one IP family, and measures how long
-// each difference has lasted.
-//
-// A difference alone means little, since kube-proxy is always a moment behind. What counts is whether the kernel makes
-// progress. Say that a Service's endpoint goes from A to B, and then to C. A kernel that still holds A has been wrong
-// since the first change. One that has moved on to B has been wrong only since the second. So the package remembers
-// each Service's recent states, and dates a [Mismatch] from the end of the last one that the kernel reached.
-//
-//	c := compare.New(inet.IPv4, nil)
-//	for s := range snapshots {
-//		c.CatchUp(s.API.Cluster)
-//		summary := c.Compare(compare.Input{Snapshot: s, StaleAfter: time.Minute})
-//		// ...
-//	}
-//
-// It finds facts and leaves the conclusion to package verdict. It reads no clock, does work in proportion to what
-// changed, and is for one goroutine.
 package compare
 
 import (

@@ -34,7 +34,7 @@ type Mismatch struct {
 	// HealthCode is, for a healthCheckNodePort that the rules admit, its wrong answer.
 	HealthCode int
 	// ChangedBy is the edit of the rules that caused the mismatch, or nil.
-	ChangedBy *Edit
+	ChangedBy *Change
 	// APIChanged is when the API made a change that the kernel lacks, or zero if none is known.
 	// OneChange is set when that is the only such change.
 	APIChanged time.Time

@@ -37,7 +37,7 @@ func (s *structure) check(p *pass, primary *install, totals *totals) {
 	switch old := s.fault; {
 	case s.damage == trace.Fault{} || !matters:
 		s.fault = nil
-		p.edits.structureRepaired = old != nil && primary.changed
+		p.edits.structureRepaired = old != nil && !old.Inherited && primary.changed
 	case old == nil:
 		s.fault = &Fault{Fault: s.damage, Since: p.At, Inherited: p.inherited}
 		p.edits.structureBroken = !p.restarted && primary.changed

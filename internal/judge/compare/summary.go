@@ -35,6 +35,8 @@ type Summary struct {
 	Served *Served
 	// Used is set when a Service has the family, or the kernel serves one in it.
 	Used bool
+	// Forwards is set when the kernel sends some frontend's traffic to an endpoint.
+	Forwards bool
 	// ClusterIP is any one of the family's, or zero.
 	ClusterIP netip.Addr
 
@@ -67,6 +69,7 @@ func (c *Comparison) summarise(p *pass) {
 	if s.Served = nil; len(s.Blocks) > 0 || s.Fault != nil || slices.ContainsFunc(s.Mismatches, isOthersWork) {
 		s.Served = c.Served()
 	}
+	s.Forwards = totals.forwarded > 0
 	s.Used = totals.wanted > 0 || totals.served > 0 || len(s.Mismatches) > 0 || s.Fault != nil
 	if totals.clusterIPs[s.ClusterIP] == 0 {
 		s.ClusterIP = netip.Addr{}

@@ -94,7 +94,7 @@ func TestChanges(t *testing.T) {
 			got.Frontends != 1 || !slices.Equal(got.Chains, []string{chains[n]}) || by == nil || *by != got.editJSON {
 			t.Errorf("%s: got %+v, and a mismatch changed by %+v", n.Name, got, by)
 		}
-		want := fmt.Sprintf("emptied by `%s` (pid %d) at ", got.Process, got.PID)
+		want := fmt.Sprintf("<code>%s</code> was emptied by <code>%s</code> at ", chains[n], got.Process)
 		if _, page := n.exporter.Get(t, "/status"); n.backend != lab.IPTablesLegacy && !strings.Contains(page, want) {
 			t.Errorf("%s: the page lacks %q:\n%s", n.Name, want, page)
 		}

@@ -40,12 +40,12 @@ func TestExplain(t *testing.T) {
 	explainCheck(t, c, 0, []string{"IPv4 is correct", "IPv6 is correct", "Where IPv6 traffic goes", gone}, api,
 		"--service=default/cart")
 	explainCheck(t, c, 2, []string{"IPv6 is unknown", "could be frozen"})
-	explainCheck(t, c, 2, []string{"Can't list Services"}, api, "--kubernetes.api-server=https://127.0.0.1:1")
+	explainCheck(t, c, 2, []string{"is unknown: can't list Services"}, api, "--kubernetes.api-server=https://127.0.0.1:1")
 
 	proxy.Relay.Silence()
 	c.Apply(t, lab.Slice("cart", inet.IPv6, 0))
 	e.AwaitFault(t, inet.IPv6, "stale_endpoint")
-	told := []string{"IPv6 has been stale for", "default/cart:http", gone, "IPv4 is correct",
+	told := []string{"IPv6 is wrong for default/cart: ", "default/cart:http", gone, "IPv4 is correct",
 		"kube-proxy reports healthy", "Restarting kube-proxy should fix this"}
 	explainCheck(t, c, 1, told, api)
 	explainCheck(t, c, 1, []string{`"reason": "stale_endpoint"`}, api, "--output=json")
@@ -82,6 +82,6 @@ func TestExplain(t *testing.T) {
 
 	// A wipe can take the way to the API with it.
 	c.Run(t, "nft", "flush", "table", "ip", "kube-proxy")
-	explainCheck(t, c, 1, []string{"IPv4 has been stale", "IPv6 is unknown"}, api,
+	explainCheck(t, c, 1, []string{"No IPv4 Service works: ", "IPv6 is unknown"}, api,
 		"--kubernetes.api-server=https://127.0.0.1:1")
 }

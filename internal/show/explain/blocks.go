@@ -102,7 +102,7 @@ func whyBlocked(r *report.Report, b compare.Block) (why string) {
 	default: // only a trace has the others
 	}
 	if b.ChangedBy != nil {
-		why += "; the rules were changed " + editText(*b.ChangedBy)
+		why += "; " + editedText(b.ChangedBy)
 	}
 	return why
 }

@@ -3,7 +3,6 @@ package explain
 import (
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"proxyhealth_exporter/internal/judge/compare"
@@ -29,7 +28,7 @@ type change struct {
 	Description string            `json:"description"`
 }
 
-func newEdit(e *compare.Edit) *edit {
+func newEdit(e *compare.Change) *edit {
 	if e == nil {
 		return nil
 	}
@@ -43,7 +42,7 @@ func changesOf(r *report.Report) []change {
 		f := &r.Families[i]
 		for _, c := range slices.Backward(f.Changes) {
 			changes = append(changes, change{
-				edit: *newEdit(&c.Edit), Family: f.IPFamily, Backend: c.Backend, Effect: c.Effect, Frontends: c.Frontends,
+				edit: *newEdit(&c), Family: f.IPFamily, Backend: c.Backend, Effect: c.Effect, Frontends: c.Frontends,
 				Chains: append([]string{}, c.Chains...), Description: Change(c),
 			})
 		}
@@ -55,37 +54,48 @@ func changesOf(r *report.Report) []change {
 // editText says who wrote and when. Without a process it gives only when the exporter saw the change.
 func editText(e compare.Edit) string {
 	if e.PID == 0 {
-		return "by " + clock(e.Time)
+		return "shortly before " + clock(e.Time)
 	}
-	return fmt.Sprintf("by `%s` (pid %d) at %s", e.Process, e.PID, clock(e.Time))
+	return fmt.Sprintf("by `%s` at %s", e.Process, clock(e.Time))
+}
+
+// editedText says what an edit did to which chains, as in "`service-ips` was emptied by `nft` at 03:11:19 UTC".
+func editedText(c *compare.Change) string {
+	var names []string
+	for _, name := range c.Chains {
+		names = append(names, "`"+name+"`")
+	}
+	if c.More {
+		names = append(names, "others")
+	}
+	subject := joinAnd(names) + " were"
+	switch len(names) {
+	case 0:
+		subject = "the rules were"
+	case 1:
+		subject = names[0] + " was"
+	}
+	verb := map[ruleset.WriteKind]string{
+		ruleset.Changed: "changed", ruleset.Added: "added", ruleset.Emptied: "emptied", ruleset.Deleted: "deleted",
+	}[c.How]
+	return fmt.Sprintf("%s %s %s", subject, verb, editText(c.Edit))
 }
 
 // Change says in one sentence what an edit did.
 func Change(c compare.Change) string {
-	frontends := count(c.Frontends, "frontend", "frontends")
-	if c.Effect == compare.Repaired {
-		text := fmt.Sprintf("%s repaired %s", frontends, editText(c.Edit))
-		if c.InSync {
-			text += ", in a sync of kube-proxy's"
-		}
-		if c.Lasted > 0 {
-			text += fmt.Sprintf(", %s later", span(c.Lasted))
-		}
-		return text
+	frontends, pid := count(c.Frontends, "frontend", "frontends"), ""
+	if c.PID != 0 {
+		pid = fmt.Sprintf(" (pid %d)", c.PID)
 	}
-	what, verb := "the rules", "changed"
-	if len(c.Chains) > 0 {
-		what = strings.Join(c.Chains, ", ")
+	if c.Effect == compare.Broke {
+		return fmt.Sprintf("%s%s, which broke %s", editedText(&c), pid, frontends)
 	}
-	if c.More {
-		what += " and others"
+	text := fmt.Sprintf("%s repaired %s%s", frontends, editText(c.Edit), pid)
+	if c.InSync {
+		text += ", in a sync of kube-proxy's"
 	}
-	switch c.How {
-	case ruleset.Emptied:
-		verb = "emptied"
-	case ruleset.Deleted:
-		verb = "deleted"
-	case ruleset.Changed:
+	if c.Lasted > 0 {
+		text += fmt.Sprintf(", %s later", span(c.Lasted))
 	}
-	return fmt.Sprintf("%s %s %s, which broke %s", what, verb, editText(c.Edit), frontends)
+	return text
 }

@@ -28,7 +28,7 @@ type document struct {
 	Notes       []string                `json:"notes"`
 	KubeProxy   *proxy                  `json:"kube_proxy,omitempty"`
 	Families    map[inet.Family]*family `json:"families"`
-	Transitions []transition            `json:"transitions"`
+	Transitions []terminal.Transition   `json:"transitions"`
 	Changes     []change                `json:"changes"`
 
 	// InOrder holds the families for display.
@@ -84,6 +84,7 @@ type family struct {
 	// Unlisted counts the mismatches beyond a display's limit.
 	Unlisted int  `json:"-"`
 	HasAPI   bool `json:"-"`
+	problems []*report.Problem
 }
 
 type warning struct {
@@ -121,15 +122,6 @@ type mismatch struct {
 	Missing     []netip.AddrPort `json:"missing_endpoints,omitempty"`
 	Description string           `json:"description"`
 	ChangedBy   *edit            `json:"changed_by,omitempty"`
-	AgeText     string           `json:"-"`
-}
-
-type transition struct {
-	Time    time.Time     `json:"time"`
-	Family  inet.Family   `json:"ip_family"`
-	From    verdict.State `json:"from"`
-	To      verdict.State `json:"to"`
-	Message string        `json:"message"`
 }
 
 func seconds(d time.Duration) float64 { return d.Round(time.Millisecond).Seconds() }
@@ -138,7 +130,7 @@ func seconds(d time.Duration) float64 { return d.Round(time.Millisecond).Seconds
 func newDocument(r *report.Report, limit int) *document {
 	d := &document{
 		Node: r.Node, Time: r.At.UTC(), Healthy: r.Healthy(), StaleAfter: seconds(r.StaleAfter),
-		Notes: append([]string{}, r.Notes...), Families: map[inet.Family]*family{}, Transitions: []transition{},
+		Notes: append([]string{}, r.Notes...), Families: map[inet.Family]*family{}, Transitions: []terminal.Transition{},
 		Changes: changesOf(r),
 	}
 	if p := r.KubeProxy; r.Saved == nil {
@@ -154,23 +146,27 @@ func newDocument(r *report.Report, limit int) *document {
 		}
 	}
 	for _, t := range slices.Backward(r.Transitions) {
-		d.Transitions = append(d.Transitions, transition{t.At.UTC(), t.Family, t.From, t.To, t.Message})
+		d.Transitions = append(d.Transitions, terminal.Transition{
+			Time: t.At.UTC(), Family: t.Family.String(), From: string(t.From), To: string(t.To),
+			WasBlocked: causeNames(t.WasBlocked), Blocked: causeNames(t.Blocked), Message: t.Message,
+		})
 	}
 	return d
 }
 
-// Tone is the family's state, unless a block is worse news.
-func (f *family) Tone() string {
-	if len(f.Blocks) > 0 && f.State != verdict.Stale {
-		return "blocked"
+func causeNames(causes []service.Cause) []string {
+	names := make([]string, len(causes))
+	for i, c := range causes {
+		names[i] = string(c)
 	}
-	return string(f.State)
+	return names
 }
 
 func newFamily(r *report.Report, f *report.Family, limit int) *family {
-	plan := remedy.For(r, f)
+	plan, problems := remedy.For(r, f), f.Problems()
 	out := &family{
-		Health: HealthOf(r, f), Name: f.IPFamily.String(), Since: f.Since.UTC(), Summary: headline(r, f), Detail: Detail(r, f),
+		Health: HealthOf(r, f), Name: f.IPFamily.String(), Since: f.Since.UTC(), Summary: headline(r, f, problems),
+		Detail: Detail(r, f), problems: problems,
 		Advice: advice(r, f, plan), RestartHelps: plan.RestartHelps(), Remedy: append([]string{}, plan.Commands...),
 		Counts: terminal.Counts{
 			PortsExpected: f.PortsExpected, PortsProgrammed: f.PortsProgrammed,
@@ -221,8 +217,7 @@ func newMismatch(r *report.Report, f *report.Family, m *compare.Mismatch) mismat
 		out.Unwanted, out.Missing = m.Unwanted(), m.Missing()
 	}
 	if r.Saved == nil {
-		age := m.Age(f.AsOf)
-		out.Since, out.Age, out.Overdue, out.AgeText = m.Since.UTC(), seconds(age), m.Overdue(f.AsOf, r.StaleAfter), span(age)
+		out.Since, out.Age, out.Overdue = m.Since.UTC(), seconds(m.Age(f.AsOf)), m.Overdue(f.AsOf, r.StaleAfter)
 	}
 	return out
 }

@@ -15,6 +15,7 @@ import (
 	"proxyhealth_exporter/internal/judge/compare"
 	"proxyhealth_exporter/internal/judge/dataplane"
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/trace"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
 	"proxyhealth_exporter/internal/node/network"
@@ -35,7 +36,7 @@ func staleReport(edit func(*report.Report, *compare.Mismatch)) *report.Report {
 			Reason: service.StaleEndpoint, Want: service.Choice{Verdict: service.Reject},
 			Got: &service.Outcome{Verdicts: service.Forward, Endpoints: []netip.AddrPort{netip.MustParseAddrPort("[fd00::9]:8443")}},
 		},
-		Since: now.Add(-14 * time.Minute), APIChanged: now.Add(-14 * time.Minute), OneChange: true,
+		Behind: true, Since: now.Add(-14 * time.Minute), APIChanged: now.Add(-14 * time.Minute), OneChange: true,
 	}
 	r := &report.Report{Node: "node-17", At: now, StaleAfter: time.Minute}
 	r.KubeProxy.Status, r.KubeProxy.Healthy = source.Status{Tried: true}, &healthy
@@ -67,7 +68,7 @@ func TestTheFirstScreenAnswersThePage(t *testing.T) {
 	r := staleReport(func(*report.Report, *compare.Mismatch) {})
 	header, _, _ := strings.Cut(get(t, r, "/status"), "</header>")
 	for _, want := range []string{
-		"node-17: IPv6 has been stale for 14 min", "shop/cart:https (ClusterIP [fd00:96::1]:443/TCP) still sends to [fd00::9]:8443, removed at ",
+		"node-17", "IPv6 is wrong for shop/cart: kube-proxy has not written what the API changed, since ",
 		"IPv4 is correct", "kube-proxy reports healthy", "Restarting kube-proxy should fix this",
 	} {
 		if !strings.Contains(header, want) || !strings.Contains(text(t, r), want) {
@@ -155,15 +156,72 @@ func TestPublicMessagesNameNoService(t *testing.T) {
 func TestThePageGroupsThousandsOfMismatches(t *testing.T) {
 	r := staleReport(func(*report.Report, *compare.Mismatch) {})
 	f := &r.Families[inet.IPv6]
-	for i := range 4999 {
+	for i := range 9999 {
 		m := *f.Mismatches[0]
-		m.Service.Name, m.Frontend.Port = fmt.Sprint("app-", i%100), uint16(i)
+		m.Service.Name, m.Frontend.Port = fmt.Sprint("app-", i%5000), uint16(i)
 		f.Mismatches = append(f.Mismatches, &m)
 	}
-	page := get(t, r, "/status")
-	for _, want := range []string{"5000 stale_endpoint", "with 49 more frontends of this Service", "And 51 more groups"} {
-		if !strings.Contains(page, want) || len(page) > 32<<10 {
-			t.Errorf("a page of %d bytes, in which %q is wanted", len(page), want)
+	f.Wrong = f.Mismatches
+	for target, wants := range map[string][]string{
+		"/status":                    {"5001 Services wrong", "(and 1 more frontend)", "And 4901 more", "<details>", `<a href="#stale_endpoint">`, `id="stale_endpoint"`},
+		"/status?find=Shop/app-4999": {"5001 Services wrong", "<details open>", "shop/app-4999:https"},
+		"/status?find=absent":        {"No Service that is listed"},
+	} {
+		page := get(t, r, target)
+		for _, want := range wants {
+			if !strings.Contains(page, want) || len(page) > 32<<10 {
+				t.Errorf("%s has %d bytes, in which %q is wanted", target, len(page), want)
+			}
 		}
+	}
+}
+
+func TestTheHeadlineClaimsNoMoreThanIsKnown(t *testing.T) {
+	unhooked := func(hook ruleset.Hook) *compare.Fault {
+		return &compare.Fault{Fault: trace.Fault{Reason: service.Unhooked, Hook: hook, Chain: "services"}}
+	}
+	for want, tc := range map[string]struct {
+		fault      *compare.Fault
+		forwards   bool
+		programmed int
+	}{
+		"No IPv6 Service works: ":                     {nil, false, 0},
+		"No IPv6 Service works at its ClusterIP: ":    {nil, true, 0},
+		"No IPv6 Service works for the node itself: ": {unhooked(ruleset.Output), true, 9},
+		"No IPv6 Service works for pods: ":            {unhooked(ruleset.Prerouting), true, 9},
+		"IPv6 is wrong for shop/cart: ":               {nil, true, 8},
+	} {
+		r := staleReport(func(*report.Report, *compare.Mismatch) {})
+		f := &r.Families[inet.IPv6]
+		f.Fault, f.Forwards, f.EndpointsProgrammed, f.EndpointsExpected = tc.fault, tc.forwards, tc.programmed, 9
+		if got := text(t, r); !strings.HasPrefix(got, "node-17: "+want) {
+			t.Errorf("want %q first, got\n%s", want, got)
+		}
+		f.Wrong[0].Reason, f.Wrong[0].ForeignRule.Chain = service.WrongVerdict, "MESH"
+		if got := text(t, r); strings.Contains(got, "Service works") {
+			t.Errorf("another program takes the traffic, and may serve it:\n%s", got)
+		}
+	}
+}
+
+func TestEveryReasonHasARunbook(t *testing.T) {
+	var want, got []string
+	for _, reason := range service.Reasons() {
+		if want = append(want, string(reason)); reasonTexts()[reason] == "" {
+			t.Errorf("%s has no words", reason)
+		}
+	}
+	want = append(want, causeNames(service.Causes())...)
+	for _, w := range report.Warnings() {
+		want = append(want, string(w))
+	}
+	for _, b := range runbooks() {
+		if got = append(got, b.Name); len(b.Paragraphs) != 2 || strings.Contains(b.Paragraphs[0], "](") {
+			t.Errorf("want a meaning and a step, in plain text: %q", b)
+		}
+	}
+	slices.Sort(want)
+	if slices.Sort(got); !slices.Equal(got, slices.Compact(want)) {
+		t.Errorf("docs/reasons.md has\n%v, want\n%v", got, want)
 	}
 }

@@ -12,18 +12,22 @@ import (
 // shownEndpoints is how many a sentence lists.
 const shownEndpoints = 3
 
-// describe says in one sentence what is wrong with a frontend.
+// describe says in one sentence what is wrong with a frontend, and which edit made it so.
 func describe(r *report.Report, m *compare.Mismatch) string {
+	if m.ChangedBy != nil && !m.Agrees() {
+		return symptom(r, m) + "; " + editedText(m.ChangedBy)
+	}
+	return symptom(r, m)
+}
+
+func symptom(r *report.Report, m *compare.Mismatch) string {
 	kind := m.Kind.String()
 	if m.Reason == service.HealthCheckPort {
 		kind = "healthCheckNodePort"
 	}
 	text := fmt.Sprintf("%s (%s %s) %s", portName(m.Owner), kind, frontendName(m.Frontend), whatIsWrong(r, m))
-	switch {
-	case m.Agrees():
+	if m.Agrees() {
 		text += "; it is right for the moment, but only because the API changed back"
-	case m.ChangedBy != nil:
-		text += "; the rules were changed " + editText(*m.ChangedBy)
 	}
 	return text
 }

@@ -1,15 +1,20 @@
 package explain
 
 import (
+	"cmp"
 	_ "embed" // for the page
 	"encoding/json"
 	"html/template"
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
+	"proxyhealth_exporter/internal/judge/compare"
 	"proxyhealth_exporter/internal/judge/service"
+	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/node/inet"
+	"proxyhealth_exporter/internal/node/ruleset"
 	"proxyhealth_exporter/internal/show/report"
 	"proxyhealth_exporter/internal/show/shell"
 	"proxyhealth_exporter/internal/show/terminal"
@@ -18,32 +23,39 @@ import (
 //go:embed page.html
 var pageSource string
 
-// The page has up to maxGroups rows of mismatches for each family, and maxChanges changes in all.
-const maxGroups, maxChanges = 50, 10
+// maxChanges leaves the older ones to the JSON form.
+const maxChanges = 10
 
-// statusPage is a document whose mismatches are grouped, so that thousands of them stay readable.
+// statusPage is a document whose findings are grouped by cause, so that thousands of them stay readable.
 type statusPage struct {
 	*document
-	WorstFirst       []*family
-	Advice, Commands []string
-	Groups           map[*family]groups
+	// Columns has the families side by side, and WorstFirst has them as the banner does.
+	Columns, WorstFirst []*familyPage
+	Advice, Commands    []string
+	// Find is the text that the reader looks for among the Services.
+	Find     string
+	Runbooks []runbook
 }
 
-// groups is a family's mismatches by Service and reason, oldest first.
-type groups struct {
-	Rows []*group
-	// Totals counts the mismatches of each reason, and Unlisted the groups beyond the limit.
-	Totals   map[service.Reason]int
-	Unlisted int
+// familyPage is one family's part of the page.
+type familyPage struct {
+	*family
+	// Condition is the state, or "blocked" in the place of one that passes. It began at ConditionSince.
+	Condition      string
+	ConditionSince time.Time
+	Groups         []group
+	// UnlistedGroups counts those beyond the limit.
+	UnlistedGroups int
+	Warnings       []warningRow
 }
 
-// group is the oldest mismatch of a Service for some reason, and how many others it has.
-type group struct {
-	mismatch
-	Others int
+// warningRow is a warning with the words of its rule apart.
+type warningRow struct {
+	warning
+	Rule string
 }
 
-// RecentChanges leaves the older ones to the JSON form, so that the mismatches stay within reach.
+// RecentChanges is as many as the page has room for.
 func (p statusPage) RecentChanges() []change { return p.Changes[:min(len(p.Changes), maxChanges)] }
 
 // HasSilentPeers reports whether some family has one.
@@ -51,48 +63,81 @@ func (p statusPage) HasSilentPeers() bool {
 	return slices.ContainsFunc(p.InOrder, func(f *family) bool { return len(f.SilentPeers) > 0 })
 }
 
-func newPage(r *report.Report) statusPage {
+// Passes reports whether nothing is, or may be, wrong with the family.
+func (f *familyPage) Passes() bool { return f.State.Passes() && len(f.Blocks) == 0 }
+
+// EvidenceText says what the verdict rests on.
+func (f *familyPage) EvidenceText() string {
+	words := map[verdict.Evidence]string{
+		verdict.FromAPI: "the API", verdict.FromStructure: "the kernel's rules", verdict.FromKubeProxy: "kube-proxy's sync times",
+	}
+	var all []string
+	for _, e := range f.Evidence {
+		all = append(all, words[e])
+	}
+	return cmp.Or(joinAnd(all), "nothing yet")
+}
+
+func newPage(r *report.Report, find string) statusPage {
 	d := newDocument(r, 0)
 	s := d.status()
-	p := statusPage{document: d, Advice: s.Advice(), Commands: s.Commands(), Groups: map[*family]groups{}}
+	p := statusPage{document: d, Advice: s.Advice(), Commands: s.Commands(), Find: strings.TrimSpace(find)}
+	var named []string
+	for _, name := range inet.Families() {
+		f := newFamilyPage(r, &r.Families[name], d.Families[name], p.Find)
+		p.Columns = append(p.Columns, f)
+		for _, g := range f.Groups {
+			named = append(named, g.Reasons...)
+		}
+		for _, w := range f.Warnings {
+			named = append(named, string(w.Reason))
+		}
+	}
 	for _, name := range s.WorstFirst() {
 		f, _ := inet.ParseFamily(name)
-		p.WorstFirst = append(p.WorstFirst, d.Families[f])
+		p.WorstFirst = append(p.WorstFirst, p.Columns[f])
 	}
-	for name, f := range p.Families {
-		p.Groups[f] = groupsOf(r, &r.Families[name])
-	}
+	p.Runbooks = slices.DeleteFunc(runbooks(), func(b runbook) bool { return !slices.Contains(named, b.Name) })
 	return p
 }
 
-func groupsOf(r *report.Report, f *report.Family) groups {
-	type key struct {
-		service.Name
-		service.Reason
-	}
-	g, seen := groups{Totals: map[service.Reason]int{}}, map[key]*group{}
-	for _, m := range f.Mismatches {
-		g.Totals[m.Reason]++
-		switch k := (key{m.Service, m.Reason}); {
-		case seen[k] != nil:
-			seen[k].Others++
-		case len(g.Rows) < maxGroups:
-			seen[k] = &group{mismatch: newMismatch(r, f, m)}
-			g.Rows = append(g.Rows, seen[k])
-		default:
-			seen[k] = &group{}
-			g.Unlisted++
+func newFamilyPage(r *report.Report, f *report.Family, told *family, find string) *familyPage {
+	out := &familyPage{family: told, Condition: terminal.Condition(string(f.State()), len(f.Blocks) > 0), ConditionSince: f.Since}
+	for _, t := range r.Transitions {
+		if t.Family == f.IPFamily && f.State().Passes() {
+			out.ConditionSince = t.At
 		}
 	}
-	return g
+	if len(f.Blocks) > 0 && f.State().Passes() {
+		out.ConditionSince = slices.MinFunc(f.Blocks, func(a, b compare.Block) int { return a.Since.Compare(b.Since) }).Since
+	}
+	out.Groups, out.UnlistedGroups = groupsOf(r, f, told.problems, find)
+	for _, w := range told.Warnings {
+		rule := map[report.Warning]ruleset.RuleRef{report.CompetingRule: f.CompetingDNAT, report.HealthCheckClosed: f.ClosedBy}[w.Reason]
+		w.Description = Warning(withoutRuleText(r), f, w.Reason)
+		out.Warnings = append(out.Warnings, warningRow{w, r.RuleText[rule]})
+	}
+	return out
+}
+
+// withCode escapes a sentence, and shows what it has between backquotes as code.
+func withCode(sentence string) template.HTML {
+	var b strings.Builder
+	for i, part := range strings.Split(terminal.Printable(sentence), "`") {
+		if part = template.HTMLEscapeString(part); i%2 == 1 {
+			part = "<code>" + part + "</code>"
+		}
+		b.WriteString(part)
+	}
+	return template.HTML(b.String())
 }
 
 // Handler serves /status: a page, or JSON for ?format=json or a client that asks for it. With ?service= it gives the
-// JSON of that Service alone.
+// JSON of that Service alone, and with ?find= the page lists only the Services that match.
 func Handler(latest func() *report.Report) http.Handler {
 	functions := template.FuncMap{
 		"clock": clock, "sentence": terminal.Sentence, "count": count, "printable": terminal.Printable,
-		"script": shell.Script,
+		"script": shell.Script, "text": withCode,
 	}
 	page := template.Must(template.New("status").Funcs(functions).Parse(pageSource))
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
@@ -116,7 +161,7 @@ func Handler(latest func() *report.Report) http.Handler {
 			_ = WriteJSON(w, latest())
 		case format == "" || format == "html":
 			h.Set("Content-Type", "text/html; charset=utf-8")
-			_ = page.Execute(w, newPage(latest()))
+			_ = page.Execute(w, newPage(latest(), req.URL.Query().Get("find")))
 		default:
 			http.Error(w, "format must be html or json", http.StatusBadRequest)
 		}

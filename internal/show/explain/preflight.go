@@ -55,7 +55,7 @@ func (w preflightWords) unseen() (notes []string) {
 	for f, s := range w.node.States {
 		if s != nil {
 			if family := &w.Families[f]; family.State() == verdict.Stale || len(family.Blocks) > 0 {
-				notes = append(notes, headline(w.Report, family)+", and a connection that fails now is not counted as broken; run check")
+				notes = append(notes, headline(w.Report, family, family.Problems())+", and a connection that fails now is not counted as broken; run check")
 			}
 			stack := s.Host.Of(inet.Family(f))
 			hasAPI, hasPods = hasAPI && s.API != nil, hasPods || stack == nil || stack.Pods != nil

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	"proxyhealth_exporter/internal/judge/dataplane"
@@ -89,6 +88,18 @@ func savedMessages() map[verdict.Ground]string {
 	}
 }
 
+// TransitionMessage says why a family of the report made a transition.
+func TransitionMessage(r *report.Report, t report.Transition) string {
+	f := &r.Families[t.Family]
+	switch {
+	case len(t.Blocked) > 0 && (t.From == t.To || t.To.Passes()):
+		return blockedHeadline(withoutRuleText(r), f, f.Problems())
+	case t.From == t.To:
+		return "nothing is blocked any more"
+	}
+	return Message(r, f)
+}
+
 func reasonList(f *report.Family) string {
 	names := make([]string, len(f.Reasons))
 	for i, reason := range f.Reasons {
@@ -119,7 +130,7 @@ func faultText(f trace.Fault) string {
 	case f.Reason == service.Unhooked:
 		return fmt.Sprintf("nothing leads from the %v hook to chain %s", f.Hook, f.Chain)
 	}
-	return fmt.Sprintf("chain %s leads to none of the Services' chains", f.Chain)
+	return fmt.Sprintf("kube-proxy's chain %q leads to no Service", f.Chain)
 }
 
 func obstacleText(o *service.Obstacle) string {
@@ -143,32 +154,6 @@ func withoutServiceNames(text string) string {
 		}
 	}
 	return strings.Join(words, " ")
-}
-
-// headline is a family's state in a few words. It never calls a blocked family simply correct.
-func headline(r *report.Report, f *report.Family) string {
-	name, blocked := f.IPFamily.String(), len(f.Blocks) > 0
-	switch state := f.State(); {
-	case state == verdict.Stale && r.Saved != nil:
-		return name + " is stale"
-	case state == verdict.Stale:
-		atLeast := ""
-		if len(f.Mismatches) > 0 && f.Mismatches[0].Inherited || f.Fault != nil && f.Fault.Inherited {
-			atLeast = "at least "
-		}
-		return fmt.Sprintf("%s has been stale for %s%s", name, atLeast, span(f.Lag))
-	case state == verdict.Unknown:
-		return name + " is unknown"
-	case blocked:
-		return name + " is blocked by the node, not by kube-proxy's rules"
-	case state == verdict.Unused:
-		return name + " is unused"
-	case !slices.Contains(f.Evidence, verdict.FromAPI):
-		return name + " is sound in structure"
-	case len(f.Mismatches) > 0:
-		return name + " is keeping up"
-	}
-	return name + " is correct"
 }
 
 // backendName claims no variant of iptables for a file that doesn't give one.

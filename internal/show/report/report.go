@@ -81,12 +81,14 @@ type Accounted struct {
 	ruleset.Count
 }
 
-// Transition is a change of state.
+// Transition is a change of state, or of what blocks the family.
 type Transition struct {
 	At       time.Time
 	Family   inet.Family
 	From, To verdict.State
-	Message  string
+	// WasBlocked and Blocked hold the causes of the blocks before and after it.
+	WasBlocked, Blocked []service.Cause
+	Message             string
 }
 
 // New returns the report on a snapshot.

@@ -3,9 +3,8 @@
 // The plugin has only the JSON of /status, from any release, and is built for every system. So a [Status] is a part of
 // that JSON in plain types, and the package imports nothing that reads or judges a node. check fills one in directly.
 //
-//	node-17: IPv6 has been stale for 14 min [stale, nftables, 212 of 212 service ports, 630 of 629 endpoints]
-//	  1 frontend is wrong (stale_endpoint).
-//	  - shop/cart:https (ClusterIP [fd00:96::1a]:443/TCP) still sends to [fd00::9]:8443 [stale_endpoint]
+//	node-17: IPv6 is wrong for shop/cart: kube-proxy's writes fail [stale, nftables, 212 of 212 service ports, ...]
+//	node-17: IPv4 is correct [healthy, nftables, 214 of 214 service ports, 633 of 633 endpoints]
 //
 // Names and comments come from the cluster and the kernel, so every line is escaped as it is added to a [Printer].
 package terminal
@@ -29,8 +28,8 @@ type Status struct {
 	// KubeProxy is nil for saved files.
 	KubeProxy   *KubeProxy        `json:"kube_proxy"`
 	Families    map[string]Family `json:"families"`
-	Changes     []Event           `json:"changes"`
-	Transitions []Event           `json:"transitions"`
+	Changes     []Change          `json:"changes"`
+	Transitions []Transition      `json:"transitions"`
 }
 
 // KubeProxy is kube-proxy's own opinion. Healthy is nil when its health port doesn't answer.
@@ -78,14 +77,39 @@ type Finding struct {
 	Remedy []string `json:"remedy"`
 }
 
-// Event is a change to the rules, with a description, or of a family's state, with the rest.
-type Event struct {
+// Change is an edit of the rules.
+type Change struct {
 	Time        time.Time `json:"time"`
 	Family      string    `json:"ip_family"`
 	Description string    `json:"description"`
-	From        string    `json:"from"`
-	To          string    `json:"to"`
-	Message     string    `json:"message"`
+}
+
+// Transition is a change of a family's state, or of the causes that block it.
+type Transition struct {
+	Time       time.Time `json:"time"`
+	Family     string    `json:"ip_family"`
+	From       string    `json:"from"`
+	To         string    `json:"to"`
+	WasBlocked []string  `json:"was_blocked"`
+	Blocked    []string  `json:"blocked"`
+	Message    string    `json:"message"`
+}
+
+// Before returns the [Condition] that the family left.
+func (t Transition) Before() string { return Condition(t.From, len(t.WasBlocked) > 0) }
+
+// After returns the [Condition] that the family entered.
+func (t Transition) After() string { return Condition(t.To, len(t.Blocked) > 0) }
+
+// Condition words a state for people, to whom a blocked family is not healthy.
+func Condition(state string, isBlocked bool) string {
+	switch {
+	case !isBlocked:
+		return state
+	case Family{State: state}.stateRank() >= healthy:
+		return "blocked"
+	}
+	return state + " and blocked"
 }
 
 // Opinion words what kube-proxy says.

@@ -3,19 +3,21 @@ package terminal
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"proxyhealth_exporter/internal/show/shell"
 )
 
-// Status adds what is wrong, the worst family first, and what to do about it.
+// Status adds a line for each family, the worst first, then what to do, and then the details.
 func (p *Printer) Status(s *Status) {
 	prefix := ""
 	if s.Node != "" {
 		prefix = s.Node + ": "
 	}
 	for _, name := range s.WorstFirst() {
-		p.family(prefix, s.Families[name])
+		f := s.Families[name]
+		p.Line("%s%s [%s, %s, %s]", prefix, f.Summary, Condition(f.State, len(f.Blocks) > 0), f.Backend, f.counts())
 	}
 	if s.KubeProxy != nil {
 		p.Line("%s", s.KubeProxy.Opinion())
@@ -26,13 +28,20 @@ func (p *Printer) Status(s *Status) {
 	for _, command := range s.Commands() {
 		p.Line("  %s", command)
 	}
+	for _, name := range s.WorstFirst() {
+		var details Printer
+		if details.details(s.Families[name]); details.Len() > 0 {
+			p.Line("")
+			p.Line("%s:", name)
+			p.Write(details.Bytes())
+		}
+	}
 	p.Notes(s.Notes)
 }
 
-func (p *Printer) family(prefix string, f Family) {
-	p.Line("%s%s [%s, %s, %s]", prefix, f.Summary, f.State, f.Backend, f.counts())
+func (p *Printer) details(f Family) {
 	state := f.stateRank()
-	if state != healthy {
+	if (state == stale || state == unknown) && !strings.Contains(f.Summary, f.Message) {
 		p.Line("  %s", Sentence(f.Message))
 	}
 	if state == unknown && f.Detail != "" {
@@ -87,19 +96,25 @@ func (p *Printer) findings(all []Finding) (more int) {
 
 // History adds the latest changes, which only an exporter that has been running knows.
 func (p *Printer) History(s *Status) {
-	p.events("Changes to the rules", s.Changes, func(e Event) string { return e.Description })
-	p.events("Changes of state", s.Transitions, func(e Event) string {
-		return fmt.Sprintf("%s to %s: %s", e.From, e.To, e.Message)
+	addLatest(p, "Changes to the rules", s.Changes, func(c Change) string {
+		return event(c.Time, c.Family, c.Description)
+	})
+	addLatest(p, "Changes of state", s.Transitions, func(t Transition) string {
+		return event(t.Time, t.Family, fmt.Sprintf("%s to %s: %s", t.Before(), t.After(), t.Message))
 	})
 }
 
-func (p *Printer) events(title string, all []Event, describe func(Event) string) {
+func event(at time.Time, family, text string) string {
+	return fmt.Sprintf("%s  %s  %s", at.UTC().Format(time.RFC3339), family, text)
+}
+
+func addLatest[T any](p *Printer, title string, all []T, line func(T) string) {
 	if len(all) == 0 {
 		return
 	}
 	p.Line("")
 	p.Line("%s, newest first:", title)
 	for _, e := range all[:min(len(all), MaxListed)] {
-		p.Line("  %s  %s  %s", e.Time.UTC().Format(time.RFC3339), e.Family, describe(e))
+		p.Line("  %s", line(e))
 	}
 }
