@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -20,6 +21,7 @@ import (
 
 const (
 	cgroupsEnv = "LAB_CGROUPS"
+	cgroupRoot = "/sys/fs/cgroup"
 	// lifetime is how long a cluster may run if nothing stops it.
 	lifetime = 20 * time.Minute
 )
@@ -66,7 +68,7 @@ func makeCgroups(t lab.TB) (dirs []string) {
 		if fields[1] == "" {
 			continue
 		}
-		parent := filepath.Join("/sys/fs/cgroup", strings.TrimPrefix(fields[1], "name="), fields[2])
+		parent := filepath.Join(cgroupRoot, strings.TrimPrefix(fields[1], "name="), fields[2])
 		dir := filepath.Join(parent, name)
 		must(t, os.Mkdir(dir, 0o755))
 		dirs = append(dirs, dir)
@@ -79,11 +81,29 @@ func makeCgroups(t lab.TB) (dirs []string) {
 		}
 	}
 	if len(dirs) == 0 {
-		// With version 2, a cgroup that holds the caller cannot give controllers to a child:
-		// https://docs.kernel.org/admin-guide/cgroup-v2.html#no-internal-process-constraint
-		t.Fatalf("the cluster needs cgroup v1, and this machine has only v2")
+		return []string{makeUnifiedCgroup(t, name)}
 	}
 	return dirs
+}
+
+// makeUnifiedCgroup is for a machine with version 2 alone. There, a cgroup that holds a process can't give controllers
+// to a child, so the new one goes under the nearest that does give them:
+// https://docs.kernel.org/admin-guide/cgroup-v2.html#no-internal-process-constraint
+func makeUnifiedCgroup(t lab.TB, name string) string {
+	t.Helper()
+	own := strings.TrimPrefix(strings.TrimSpace(readFile(t, "/proc/self/cgroup")), "0::")
+	for parent := filepath.Join(cgroupRoot, own); strings.HasPrefix(parent, cgroupRoot); parent = filepath.Dir(parent) {
+		given := strings.Fields(readFile(t, filepath.Join(parent, "cgroup.subtree_control")))
+		if slices.Contains(given, "cpu") && slices.Contains(given, "memory") && slices.Contains(given, "pids") {
+			dir := filepath.Join(parent, name)
+			must(t, os.Mkdir(dir, 0o755))
+			must(t, os.WriteFile(filepath.Join(dir, "cgroup.subtree_control"), []byte("+"+strings.Join(given, " +")), 0))
+			return dir
+		}
+	}
+	t.Fatalf("no cgroup above this process gives its children the controllers cpu, memory and pids; " +
+		"a container needs the host's cgroup namespace, as with docker run --cgroupns=host")
+	return ""
 }
 
 // guard starts a process that empties and removes the cgroups when release is
@@ -112,9 +132,17 @@ func joinCgroups(t lab.TB) []string {
 		t.Fatalf("the cluster must run under kubelets.Confine")
 	}
 	for _, dir := range cgroups {
-		must(t, os.WriteFile(filepath.Join(dir, "cgroup.procs"), fmt.Append(nil, os.Getpid()), 0))
+		moveBelow(t, dir, os.Getpid())
 	}
 	return cgroups
+}
+
+// moveBelow puts a process in a child of a cgroup, since with version 2 only those without children may hold one.
+func moveBelow(t lab.TB, cgroup string, pid int) {
+	t.Helper()
+	child := filepath.Join(cgroup, "lab")
+	must(t, os.Mkdir(child, 0o755))
+	must(t, os.WriteFile(filepath.Join(child, "cgroup.procs"), fmt.Append(nil, pid), 0))
 }
 
 func processesIn(t lab.TB, cgroups []string) (pids []string) {
@@ -144,7 +172,8 @@ func machineState(t lab.TB) map[string]string {
 	for _, path := range []string{
 		"/etc/cni", "/etc/kubernetes", "/lib/modules", "/opt/containerd", "/run/containerd", "/run/xtables.lock",
 		"/usr/libexec/kubernetes", "/var/lib/cni", "/var/lib/containerd", "/var/lib/kubelet", "/var/log/pods",
-		"/sys/fs/cgroup/memory/kubepods", "/sys/fs/cgroup/pids/kubepods", "/sys/class/net/cni0",
+		"/sys/fs/cgroup/memory/kubepods", "/sys/fs/cgroup/pids/kubepods", "/sys/fs/cgroup/kubepods",
+		"/sys/class/net/cni0",
 	} {
 		state[path] = fmt.Sprint("exists: ", exists(t, path))
 	}

@@ -4,9 +4,7 @@ package kubelets
 
 import (
 	"fmt"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -19,9 +17,7 @@ func TestClusterStopsWhenForgotten(t *testing.T) {
 	forgotten := exec.Command("sleep", "150")
 	must(t, forgotten.Start())
 	for _, dir := range cgroups {
-		pod := filepath.Join(dir, "node", "pod")
-		must(t, os.MkdirAll(pod, 0o755))
-		must(t, os.WriteFile(filepath.Join(pod, "cgroup.procs"), fmt.Append(nil, forgotten.Process.Pid), 0))
+		moveBelow(t, dir, forgotten.Process.Pid)
 	}
 	if got := processesIn(t, cgroups); len(got) != len(cgroups) {
 		t.Errorf("want one process in each of %d hierarchies, got %v", len(cgroups), got)
@@ -47,8 +43,7 @@ func TestClusterMayLeaveNoProcess(t *testing.T) {
 	code := lab.Run(func(t lab.TB) {
 		Confine(t, func(env string) {
 			_, cgroups, _ := strings.Cut(env, "=")
-			procs := filepath.Join(strings.Fields(cgroups)[0], "cgroup.procs")
-			must(t, os.WriteFile(procs, fmt.Append(nil, left.Process.Pid), 0))
+			moveBelow(t, strings.Fields(cgroups)[0], left.Process.Pid)
 		})
 	})
 	if code == 0 {

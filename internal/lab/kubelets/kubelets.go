@@ -7,6 +7,9 @@
 // The machine stays unchanged. Processes, mounts and interfaces live in the
 // lab's namespaces, and go with them. Cgroups are the one thing that no
 // namespace takes away, so [Confine] makes and removes them from outside.
+//
+// A test fails if a process, mount or cgroup is left, or if a setting of the machine has changed. A guard process
+// removes the cluster if the test is killed, or after 20 minutes.
 package kubelets
 
 import (

@@ -16,14 +16,24 @@ hostname "$NODE_NAME"
 
 # The machine's sysfs would show the machine's interfaces and cgroups.
 mount -t sysfs sysfs /sys
-mount -t tmpfs cgroups /sys/fs/cgroup
-while IFS=: read -r _ controllers _; do
-	[[ $controllers ]] || continue
-	dir=/sys/fs/cgroup/${controllers#name=}
-	mkdir "$dir"
-	[[ $controllers != name=* ]] || controllers=none,$controllers
-	mount -t cgroup -o "$controllers" cgroup "$dir"
-done </proc/self/cgroup
+if [[ $(</proc/self/cgroup) == 0::/ ]]; then
+	mount -t cgroup2 cgroup2 /sys/fs/cgroup
+	# With version 2, a cgroup must be empty to give its controllers to the pods' cgroups.
+	mkdir /sys/fs/cgroup/system
+	echo $$ >/sys/fs/cgroup/system/cgroup.procs
+	for controller in $(</sys/fs/cgroup/cgroup.controllers); do
+		echo "+$controller" >/sys/fs/cgroup/cgroup.subtree_control
+	done
+else
+	mount -t tmpfs cgroups /sys/fs/cgroup
+	while IFS=: read -r _ controllers _; do
+		[[ $controllers ]] || continue
+		dir=/sys/fs/cgroup/${controllers#name=}
+		mkdir "$dir"
+		[[ $controllers != name=* ]] || controllers=none,$controllers
+		mount -t cgroup -o "$controllers" cgroup "$dir"
+	done </proc/self/cgroup
+fi
 
 mount -t tmpfs state /var/lib
 mount -t tmpfs logs /var/log
