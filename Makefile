@@ -10,12 +10,14 @@ GO_TEST = go test -count=1 -vet=off -parallel=4 $(TESTFLAGS)
 PKGS     ?= ./...
 FUZZTIME ?= 30s
 RUNS     ?= 2000
-# These start no goroutine, and their tests take ten times as long with the race detector.
-EVALUATOR := ./internal/netfilter ./internal/judge/trace
+BASE     ?= $$(git merge-base HEAD main)
+# These tests take ten times as long with the race detector, and start no goroutine or only drive other programs.
+NO_RACE := ./internal/lab/e2e ./internal/lab/shiptest ./internal/command ./internal/netfilter ./internal/judge/trace \
+	./internal/read/capture
+EXPORTERS := LAB_EXPORTER=$(CURDIR)/build/exporter LAB_EXPORTER_RACE=$(CURDIR)/build/exporter-race
 
 .DEFAULT_GOAL := build
-.NOTPARALLEL:
-.PHONY: build demo test lint test-simulation test-evaluator test-whatif test-race test-vm test-cluster test-long fuzz soak bench tools modules help \
+.PHONY: build demo test test-quick lint test-simulation test-lab test-race test-vm test-cluster test-long fuzz soak bench picture tools modules help \
 	build/exporter build/exporter-race
 
 build: ## Build ./proxyhealth_exporter
@@ -27,7 +29,17 @@ demo: ## Break IPv6 under a real kube-proxy, and see who notices (DEMOFLAGS=--ke
 	@$(STATIC) go build -o build/ . ./internal/lab/demo
 	@LAB_EXPORTER=$(CURDIR)/build/proxyhealth_exporter build/demo $(DEMOFLAGS)
 
-test: lint test-simulation test-evaluator test-whatif test-race ## Run the linters, the simulation, the tests that mostly compute, then the other unit and lab tests with the race detector
+# The tests with the race detector mostly wait, so the others run beside them.
+test: lint ## Run the linters, the simulation, and every test but those with kubelets or a virtual machine
+	@$(TOOLS) demo test
+	$(MAKE) --jobs=2 --output-sync=target --no-print-directory test-lab test-race test-simulation
+
+test-quick: modules build/exporter ## Lint the packages that differ from main (BASE), and run each test that needs no control plane
+	@$(TOOLS) demo lint test
+	@changed=$$({ git diff --name-only --diff-filter=d $(BASE); git ls-files --others --exclude-standard; } | \
+		grep '\.go$$' | grep -v '^grafana/' | xargs -r dirname | sort -u | sed 's|^|./|'); \
+	[ -z "$$changed" ] || $(STATIC) "$$($(TOOLS) --path golangci-lint)" run $$changed
+	LAB_QUICK=1 LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -p=4 $(PKGS)
 
 lint: ## Run gofmt, go vet and golangci-lint
 	@$(TOOLS) lint
@@ -38,26 +50,21 @@ lint: ## Run gofmt, go vet and golangci-lint
 test-simulation: ## Test the verdict on RUNS simulated nodes, which takes 10 s for each 2,000 hours
 	$(STATIC) $(GO_TEST) -v -run '^TestSimulation$$' ./internal/judge/verdict -args -runs=$(RUNS)
 
-test-evaluator: modules ## Test the evaluator against the kernel, and its users in the verdict (TESTFLAGS)
+test-lab: PKGS = $(NO_RACE)
+test-lab: modules build/exporter build/exporter-race ## Test the binary, built with the race detector, beside kube-proxy; and what ships (PKGS, TESTFLAGS)
 	@$(TOOLS) demo test
-	$(STATIC) $(GO_TEST) $(EVALUATOR)
+	$(EXPORTERS) $(STATIC) $(GO_TEST) -timeout=20m $(PKGS)
 
-# These run commands by the hundred, each on one goroutine. TestDiffOverTime runs the same ones with the race detector.
-WHATIF := ^Test(Migrations|RandomMigrations|Diff|RemediesForFirewalls)$$
-test-whatif: modules build/exporter ## Hold preflight, diff and the remedies for firewalls to real connections
+test-race: PKGS = $$(go list ./... | grep -vxF "$$(go list $(NO_RACE))")
+test-race: modules build/exporter build/exporter-race ## Run the other packages' tests with the race detector (PKGS, TESTFLAGS)
 	@$(TOOLS) demo test
-	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -timeout=30m -run '$(WHATIF)' ./internal/lab/e2e
-
-test-race: PKGS = $$(go list ./... | grep -vxF "$$(go list $(EVALUATOR))")
-test-race: modules build/exporter-race ## Run the other unit and lab tests (PKGS, TESTFLAGS)
-	@$(TOOLS) demo test
-	LAB_EXPORTER=$(CURDIR)/build/exporter-race $(GO_TEST) -race -timeout=20m -skip '$(WHATIF)' $(PKGS)
+	$(EXPORTERS) GORACE=atexit_sleep_ms=0 $(GO_TEST) -race -timeout=20m $(PKGS)
 
 test-vm: build/exporter ## Test IPVS mode, and the other backends, on Debian's kernel under qemu
 	@$(TOOLS) demo vm
 	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags vm -parallel=2 -timeout=20m -v -run '^TestVM' ./internal/lab/e2e
 
-test-cluster: modules ## Install, upgrade, break and repair on two nodes with real kubelets (needs root and cgroup v1)
+test-cluster: modules ## Install, upgrade, break and repair on two nodes with real kubelets (needs root)
 	@$(TOOLS) cluster demo test
 	$(STATIC) $(GO_TEST) -tags cluster -timeout=15m -v -run '^TestCluster' ./internal/lab/kubelets ./internal/lab/shiptest
 
@@ -76,6 +83,12 @@ bench: build/exporter ## Measure the exporter beside kube-proxy (BENCHFLAGS)
 	@$(TOOLS) demo test
 	$(STATIC) go build -o build/ ./internal/lab/bench
 	LAB_EXPORTER=$(CURDIR)/build/exporter build/bench $(BENCHFLAGS)
+
+picture: build/exporter ## Take the README's picture of /status again, and print its output of check (needs chromium)
+	@$(TOOLS) demo
+	$(STATIC) go build -o build/ ./internal/lab/picture
+	LAB_EXPORTER=$(CURDIR)/build/exporter build/picture $(CURDIR)/build
+	cp build/stale.png docs/status.png
 
 tools: ## Install every tool that the tests need
 	$(TOOLS) cluster demo lint test vm

@@ -77,7 +77,7 @@ func startAPI(t TB, n *Namespace, etcdPath string, flags []string) *API {
 		_, _, err := n.Get(etcdURL + "/health")
 		return err
 	})
-	a.Server = n.Start(t, Tool(t, "kube-apiserver"), append([]string{
+	server := n.Command(Tool(t, "kube-apiserver"), append([]string{
 		"--etcd-servers=" + etcdURL,
 		"--advertise-address=" + NodeIP(inet.IPv4).String(),
 		"--tls-cert-file=" + n.WriteFile(t, "apiserver.crt", string(cert)),
@@ -90,6 +90,8 @@ func startAPI(t TB, n *Namespace, etcdPath string, flags []string) *API {
 		"--service-account-signing-key-file=" + keyFile,
 		"--shutdown-watch-termination-grace-period=1s",
 	}, flags...)...)
+	server.Env = append(server.Env, "GOGC=400") // most of a start is spent collecting garbage
+	a.Server = n.StartCommand(t, server)
 	a.awaitReady(t)
 
 	must(t, a.Request(http.MethodPost, "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings",

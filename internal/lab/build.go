@@ -12,8 +12,12 @@ import (
 	"sync"
 )
 
-// ExporterEnv names a prebuilt exporter to use instead of building one.
-const ExporterEnv = "LAB_EXPORTER"
+const (
+	// ExporterEnv names a prebuilt exporter to use instead of building one.
+	ExporterEnv = "LAB_EXPORTER"
+	// racingEnv names one that was built with the race detector.
+	racingEnv = "LAB_EXPORTER_RACE"
+)
 
 // buildExporter runs once for each process.
 var buildExporter = sync.OnceValues(func() (string, error) {
@@ -62,4 +66,15 @@ func ExporterBinary(t TB) string {
 	path, err := buildExporter()
 	must(t, err)
 	return path
+}
+
+// RacingBinary returns the exporter that has the race detector, if there is one, and otherwise [ExporterBinary].
+// An exporter that serves is this one by default. It takes ten times the CPU, which is too much for each of the
+// tests' hundreds of commands.
+func RacingBinary(t TB) string {
+	t.Helper()
+	if path := os.Getenv(racingEnv); path != "" {
+		return path
+	}
+	return ExporterBinary(t)
 }

@@ -53,6 +53,7 @@ func NewStreaming(t TB, apiServerFlags ...string) *Cluster {
 
 func newCluster(t TB, etcd string, apiServerFlags []string) *Cluster {
 	t.Helper()
+	SkipIfQuick(t)
 	c := &Cluster{Namespace: NewNamespace(t), Name: NodeName}
 	c.wire(t)
 	c.API = startAPI(t, c.Namespace, etcd, apiServerFlags)

@@ -35,6 +35,8 @@ type ExporterOptions struct {
 	Addr string
 	// NoAPI leaves out the kubeconfig.
 	NoAPI bool
+	// NoRace leaves out the race detector, for tests that take many nodes through many cases.
+	NoRace bool
 	// Token replaces [ExporterToken], and NodeName the right name.
 	Token, NodeName string
 	// Flags and Env are added to the lab's. A flag cannot be given twice.
@@ -72,7 +74,11 @@ func (c *Cluster) StartExporter(t TB, o ExporterOptions) *Exporter {
 // StartExporter is [Cluster.StartExporter] with no API.
 func (n *Namespace) StartExporter(t TB, o ExporterOptions) *Exporter {
 	t.Helper()
-	argv := slices.Concat(o.Under, []string{ExporterBinary(t)})
+	binary := RacingBinary(t)
+	if o.NoRace {
+		binary = ExporterBinary(t)
+	}
+	argv := slices.Concat(o.Under, []string{binary})
 	if o.Addr == "" {
 		l := n.Listen(t, "127.0.0.1:0")
 		o.Addr = l.Addr().String()

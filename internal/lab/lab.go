@@ -1,22 +1,3 @@
-// Package lab runs etcd, kube-apiserver, kube-proxy and the exporter in
-// throwaway network namespaces, for tests, benchmarks and the demo.
-//
-//	func TestMain(m *testing.M) { lab.Main(m) }
-//
-//	func TestIPv6Fails(t *testing.T) {
-//		c := lab.New(t)
-//		c.Apply(t, lab.App("web", 2)...)
-//		proxy := c.StartProxy(t, lab.ProxyOptions{Backend: lab.NFTables})
-//		e := c.StartExporter(t, lab.ExporterOptions{})
-//		e.Await(t, lab.Healthy, lab.Healthy)
-//
-//		proxy.FailWrites(t, inet.IPv6)
-//		c.Apply(t, lab.App("web", 3)...)
-//		e.Await(t, lab.Healthy, lab.Stale)
-//	}
-//
-// Whatever is started ends with the TB that started it, and shows its log if
-// that TB has failed. Labs share no network state, so they can run in parallel.
 package lab
 
 import (
@@ -43,6 +24,13 @@ const Patience = 2 * time.Minute
 
 // Long reports whether seeded tests should run at full length, as in `make test-long`.
 func Long() bool { return os.Getenv("LAB_LONG") != "" }
+
+// SkipIfQuick ends a test that needs a control plane, in `make test-quick`.
+func SkipIfQuick(t TB) {
+	if test, ok := t.(interface{ Skip(...any) }); ok && os.Getenv("LAB_QUICK") != "" {
+		test.Skip("it needs a control plane")
+	}
+}
 
 const (
 	pollInterval    = 100 * time.Millisecond

@@ -38,7 +38,7 @@ func NewNamespace(t TB) *Namespace {
 	dir, err := os.MkdirTemp(scratch, "lab")
 	must(t, err)
 	n := &Namespace{Dir: dir}
-	n.HTTP = &http.Client{Transport: &http.Transport{DialContext: n.DialContext}, Timeout: 30 * time.Second}
+	n.HTTP = &http.Client{Transport: &http.Transport{DialContext: n.DialContext, DisableCompression: true}, Timeout: 30 * time.Second}
 	must(t, visit(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
 		if n.file, err = os.Open(threadNamespace); err != nil {
 			return err
@@ -130,6 +130,7 @@ func (n *Namespace) Command(name string, args ...string) *exec.Cmd {
 		"HOME=" + n.Dir,
 		"TMPDIR=" + n.Dir,
 		"XTABLES_LOCKFILE=" + n.XTablesLock(),
+		"GORACE=atexit_sleep_ms=0",
 	}
 	return cmd
 }

@@ -45,6 +45,7 @@ func startNodes(t *testing.T, c *lab.Cluster, proxies []lab.ProxyOptions, o lab.
 // startWiredNodes is startNodes with nodes that real connections can judge. See [lab.API.AddWiredNode].
 func startWiredNodes(t *testing.T, c *lab.Cluster, proxies []lab.ProxyOptions, o lab.ExporterOptions) group {
 	t.Helper()
+	o.NoRace = true
 	return startGroup(t, c.AddWiredNode, proxies, o)
 }
 

@@ -293,7 +293,7 @@ func (tr *traffic) answers(t *testing.T, f flow) bool {
 func startTraffic(t *testing.T, c *lab.Cluster, p lab.ProxyOptions, o lab.ExporterOptions) *node {
 	t.Helper()
 	prepareTraffic(t, c)
-	p.NodeName, o.NodeName = lab.NodeName, lab.NodeName
+	p.NodeName, o.NodeName, o.NoRace = lab.NodeName, lab.NodeName, true
 	// UDP flows that a test breaks would be warned of until they expire.
 	o.Flags = append(o.Flags, "--no-collector.conntrack")
 	n := startNode(t, c, p, o)

@@ -22,6 +22,7 @@ const imageDirEnv = "SHIPTEST_IMAGE"
 
 func TestImage(t *testing.T) {
 	t.Parallel()
+	lab.SkipIfQuick(t)
 	if !lab.Isolated() {
 		if os.Geteuid() != 0 {
 			t.Skip("buildah and runc need root here")

@@ -1,5 +1,11 @@
 // Package shiptest tests what operators install: the image, the manifests, the
 // release archives, the alerts and the dashboard.
+//
+// The tests with the tag cluster use real kubelets. TestClusterLifecycle installs the previous release's chart,
+// upgrades it, rolls a Deployment and kube-proxy with no alert, adds TLS and a password, and uninstalls; and then the
+// same for the sidecar. The plugin runs at each stage with the least rights. TestClusterPage wipes IPv6 on one node,
+// waits for Prometheus to page, and runs the runbook and the printed remedy until the alert resolves. Their images are
+// made of this machine's files, so TestImage is what covers "make image".
 package shiptest
 
 import (

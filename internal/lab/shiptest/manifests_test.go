@@ -58,6 +58,7 @@ func exporterIn(pod corev1.PodSpec) corev1.Container {
 
 func TestManifests(t *testing.T) {
 	t.Parallel()
+	lab.SkipIfQuick(t)
 	if !lab.Isolated() {
 		rerunInLab(t)
 		return

@@ -24,6 +24,7 @@ import (
 // on the oldest Prometheus that they support, and on one that stores native histograms.
 func TestPrometheus(t *testing.T) {
 	t.Parallel()
+	lab.SkipIfQuick(t)
 	if !lab.Isolated() {
 		run(t, root, "go", "list", "-deps", ".") // Downloads what the lab's build reads.
 		rerunInLab(t)

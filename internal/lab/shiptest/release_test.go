@@ -21,6 +21,7 @@ func TestRelease(t *testing.T) {
 		version = "9.8.7"
 		archive = "proxyhealth_exporter-" + version + ".linux-" + runtime.GOARCH
 	)
+	lab.SkipIfQuick(t)
 	if !lab.Isolated() {
 		if _, err := os.Stat(root + "/.git"); err != nil {
 			t.Skip("not a git checkout")

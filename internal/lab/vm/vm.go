@@ -1,5 +1,7 @@
 // Package vm runs the calling test binary again on Debian's stock kernel, under
 // emulation. The control plane stays outside, where it runs at full speed.
+//
+// The guest sees the host's files read-only, and the control plane's namespace is its whole network.
 package vm
 
 import (
