@@ -79,7 +79,7 @@ func faultPanels() []panel {
 		count("Unknown nodes", "Nodes where the exporter cannot tell. They are not known to be healthy.",
 			`sum(max by (node) (`+state("unknown")+`))`, "green", "orange"),
 		count("Unreachable exporters", "Targets that Prometheus failed to scrape.", `sum(1 - `+up+`)`, "green", "orange"),
-		count("Nodes with warnings", "Warnings never fail health. docs/health.md explains each.",
+		count("Nodes with warnings", "Warnings never fail health. docs/reasons.md explains each.",
 			`sum(max by (node) (proxyhealth_warnings{`+family+`}) > bool 0)`, "green", "yellow"),
 	}
 }
@@ -93,7 +93,7 @@ func fleetPanels() []panel {
 			plain("service_namespace", "Namespace"), plain("service_name", "Service"), familyColumn(),
 			plain("reason", "Reason"), plain(value, "Nodes"),
 		).Span(10).Height(8),
-		list("Warnings", "How many nodes have each warning. docs/health.md explains them.",
+		list("Warnings", "How many nodes have each warning. docs/reasons.md explains them.",
 			`sort_desc(count by (ip_family, reason) (proxyhealth_warnings{`+family+`} > 0))`,
 			familyColumn(), plain("reason", "Warning"), plain(value, "Nodes"),
 		).Span(7).Height(8),

@@ -38,11 +38,11 @@ func nodeTables() []panel {
 		list("Blocks", "Frontends whose connections something other than kube-proxy's rules stops. "+
 			"Restarting kube-proxy won't help.", nonZero("proxyhealth_blocked_frontends", "cause"),
 			familyColumn(), plain("cause", "Cause"), plain(value, "Frontends")),
-		list("Warnings", "How many things each warning applies to. docs/health.md explains them.",
+		list("Warnings", "How many things each warning applies to. docs/reasons.md explains them.",
 			nonZero("proxyhealth_warnings", "reason"), familyColumn(), plain("reason", "Warning"), plain(value, "Count")),
 
 		list("Mismatches by reason",
-			"Frontends that differ from the API now, of any age. docs/health.md explains each reason.",
+			"Frontends that differ from the API now, of any age. docs/reasons.md explains each reason.",
 			nonZero("proxyhealth_mismatches", "reason"), familyColumn(), plain("reason", "Reason"), plain(value, "Frontends"),
 		).Span(12),
 		list("Oldest overdue Services", "The five oldest in each family. kubectl proxyhealth explain has the rest.",

@@ -8,6 +8,9 @@
 //
 // The rest are facts that no connection shows, such as the kernel's version, and settings that don't carry over.
 // The package does no I/O and holds no wording. docs/migrate.md lists the findings.
+//
+// The model is built from what the API calls for, at nftables mode's hooks and priorities, and not in kube-proxy's
+// layout. Its NAT chains tie with iptables' own, so the difference is taken in both orders.
 package preflight
 
 import (

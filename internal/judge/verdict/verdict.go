@@ -6,6 +6,19 @@
 //
 // The package reads no clock, does no I/O and holds no wording. What it wants
 // done it returns as a value, which is why a simulation can test it.
+//
+// The first of these that applies decides:
+//
+//   - A reader's evidence is missing or older than stale-after: unknown.
+//   - The rules have been wiped or unhooked for longer than stale-after: stale, with or without the API.
+//   - The view of the API is not current: unknown.
+//   - A mismatch is overdue: stale once a list has confirmed the view, and unknown until then.
+//   - A rule can't be traced, or a mismatch may be older than it looks: unknown.
+//   - Otherwise healthy, or unused.
+//
+// The simulation holds it to two promises. If a frontend has been wrong for nine tenths of two stale-afters with no
+// progress, or some evidence is older than that, the family is not healthy. With working readers, and a kernel that
+// applies each change within half of stale-after, it is.
 package verdict
 
 import (

@@ -6,6 +6,14 @@
 // It has three sources for that. Each watch must be open on a connection that answers pings (watch.go). A watch that
 // delivers nothing, or delivers late, is tested (delivery.go). And before the kernel is blamed, the Service in question
 // is listed and compared with the view (confirm.go).
+//
+// A watch is tested when it has brought neither event nor bookmark for 70 s, or when its events arrive long after the
+// time written in them. Only a failed test makes the view behind, so an idle cluster or a wrong clock costs requests
+// and raises no alarm. When watches work again after delivering nothing, every kind is listed anew, since events may
+// have been lost.
+//
+// Stale-after sets the pace. A silent connection is noticed within half of it (2 s to 30 s), and retries come at most a
+// quarter of it apart (0.75 s to 45 s). A Retry-After header holds back every request, for up to 2 minutes.
 package cluster
 
 import (

@@ -2,6 +2,10 @@
 //
 // One pass gives the number of entries, and hands each to package traffic with what its age and state show: that it
 // was answered lately, that it went unanswered, or nothing. No entry is kept, so a million take no more memory than ten.
+//
+// An entry's age follows from its timer and the nf_conntrack_*_timeout* settings, which are read at each pass. An open
+// connection's timer starts again with each packet, so it is new only if it is not in a Bloom filter of an earlier
+// pass.
 package conntrack
 
 import (

@@ -1,5 +1,7 @@
 // Package ipvs polls what kube-proxy's IPVS mode keeps outside iptables: the
 // virtual servers, the addresses that lead to them, and the ipsets. It loads no module.
+//
+// It gives them as a table with one map, so that nothing downstream has to tell IPVS apart.
 package ipvs
 
 import (

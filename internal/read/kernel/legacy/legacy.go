@@ -2,6 +2,10 @@
 //
 // It copies each table in the kernel's own form, and decodes the chains that have
 // changed. The iptables program runs only when someone asks for a rule's text.
+//
+// Each second it asks for the tables' sizes. It copies a table when that changes, and otherwise at an interval that
+// follows from the cost. Tables are committed separately, so a snapshot can fall between two. The mismatch is then
+// young, and clears.
 package legacy
 
 import (
