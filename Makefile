@@ -1,5 +1,5 @@
-# Everything is compiled in two ways only, as shipped and with the race
-# detector, because each further way compiles all dependencies again.
+# Everything is compiled in two ways only, as shipped and with the race detector, because each further way compiles
+# all dependencies again. With -trimpath, a new clone finds the old one's work in the cache.
 STATIC := CGO_ENABLED=0 GOFLAGS="$$(go env GOFLAGS) -trimpath"
 TAGS   := cluster,soak,vm
 TOOLS  := scripts/install-tools
@@ -58,11 +58,11 @@ test-lab: modules build/exporter build/exporter-race ## Test the binary, built w
 test-race: PKGS = $$(go list ./... | grep -vxF "$$(go list $(NO_RACE))")
 test-race: modules build/exporter build/exporter-race ## Run the other packages' tests with the race detector (PKGS, TESTFLAGS)
 	@$(TOOLS) demo test
-	$(EXPORTERS) GORACE=atexit_sleep_ms=0 $(GO_TEST) -race -timeout=20m $(PKGS)
+	$(EXPORTERS) GORACE=atexit_sleep_ms=0 $(GO_TEST) -race -trimpath -timeout=20m $(PKGS)
 
 test-vm: build/exporter ## Test IPVS mode, and the other backends, on Debian's kernel under qemu
 	@$(TOOLS) demo vm
-	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags vm -parallel=2 -timeout=20m -v -run '^TestVM' ./internal/lab/e2e
+	LAB_EXPORTER=$(CURDIR)/build/exporter $(STATIC) $(GO_TEST) -tags vm -timeout=20m -v -run '^TestVM' ./internal/lab/e2e
 
 test-cluster: modules ## Install, upgrade, break and repair on two nodes with real kubelets (needs root)
 	@$(TOOLS) cluster demo test
@@ -104,6 +104,6 @@ build/exporter:
 	$(STATIC) go build -o $@ .
 
 build/exporter-race:
-	go build -race -o $@ .
+	go build -race -trimpath -o $@ .
 
 include deploy/build.mk

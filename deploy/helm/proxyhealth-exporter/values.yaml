@@ -75,7 +75,7 @@ prometheusRule:
   enabled: false
   labels: {}
   # Labels for every alert, such as `team: network`. Alerts have the exporters' namespace; set `namespace` here if your
-  # AlertmanagerConfig is in another.
+  # AlertmanagerConfig is in another. Labels that the rules match on, such as `cluster` and `node`, are refused.
   additionalRuleLabels: {}
   # Where you publish docs/alerts.md. Each alert's runbook_url is this and an anchor.
   runbookURL: docs/alerts.md

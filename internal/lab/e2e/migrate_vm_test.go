@@ -14,8 +14,8 @@ import (
 	"proxyhealth_exporter/internal/node/inet"
 )
 
-// TestVMMigrations is TestMigrations from IPVS mode, and on a kernel that has IPVS. Emulated, each takes a minute.
-func TestVMMigrations(t *testing.T) {
+// vmMigrations is TestMigrations from IPVS mode, and on a kernel that has IPVS. Emulated, each takes a minute.
+func vmMigrations(t *testing.T) {
 	api := vmGuest(t)
 	if api == nil {
 		return

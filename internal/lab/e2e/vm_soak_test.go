@@ -22,6 +22,7 @@ import (
 // conntrack's limit is one for the whole machine.
 func TestSoakMillionFlows(t *testing.T) {
 	const flows, portsEach, allowed = 1_000_000, 50_000, 10 << 20
+	parallelOnHost(t)
 	api := vmGuest(t)
 	if api == nil {
 		return

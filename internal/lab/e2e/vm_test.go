@@ -19,7 +19,6 @@ import (
 func vmGuest(t *testing.T, kernelArgs ...string) *lab.API {
 	t.Helper()
 	if !vm.Inside() {
-		t.Parallel()
 		vm.Run(t, kernelArgs, "-test.v", "-test.run=^"+t.Name()+"$", "-test.skip="+flag.Lookup("test.skip").Value.String())
 		return nil
 	}
@@ -32,7 +31,15 @@ func vmGuest(t *testing.T, kernelArgs ...string) *lab.API {
 	return api
 }
 
+// parallelOnHost leaves the guest, which runs one test, free to set its environment.
+func parallelOnHost(t *testing.T) {
+	if !vm.Inside() {
+		t.Parallel()
+	}
+}
+
 func TestVMIPVS(t *testing.T) {
+	parallelOnHost(t)
 	api := vmGuest(t)
 	if api == nil {
 		return
@@ -43,7 +50,15 @@ func TestVMIPVS(t *testing.T) {
 	ipvsNodeTests(t, api.AddWiredNode(t, "ipvs"))
 }
 
-func TestVMBackends(t *testing.T) {
+// TestVMOthers takes about as long as TestVMIPVS, so each has one core from the start.
+func TestVMOthers(t *testing.T) {
+	parallelOnHost(t)
+	t.Run("migrations", vmMigrations)
+	t.Run("backends", vmBackends)
+	t.Run("without IPv6 or nf_tables", vmWithoutIPv6OrNFTables)
+}
+
+func vmBackends(t *testing.T) {
 	api := vmGuest(t)
 	if api == nil {
 		return
@@ -54,7 +69,7 @@ func TestVMBackends(t *testing.T) {
 	t.Run("clock jumps", func(t *testing.T) { vmClockJumps(t, api.AddNode(t, "clock")) })
 }
 
-func TestVMWithoutIPv6OrNFTables(t *testing.T) {
+func vmWithoutIPv6OrNFTables(t *testing.T) {
 	api := vmGuest(t, "ipv6.disable=1", "module_blacklist=nf_tables")
 	if api == nil {
 		return

@@ -11,9 +11,9 @@ import (
 	"runtime"
 	"syscall"
 
-	"proxyhealth_exporter/internal/read/kernel/userns"
-
 	"golang.org/x/sys/unix"
+
+	"proxyhealth_exporter/internal/read/kernel/userns"
 )
 
 var errNoNamespace = errors.New("can't make a network namespace to load the nft rules into")
