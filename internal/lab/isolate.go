@@ -9,9 +9,9 @@ import (
 	"runtime"
 	"syscall"
 
-	"proxyhealth_exporter/internal/read/kernel/userns"
-
 	"golang.org/x/sys/unix"
+
+	"proxyhealth_exporter/internal/read/kernel/userns"
 )
 
 const (
