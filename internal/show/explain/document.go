@@ -148,18 +148,10 @@ func newDocument(r *report.Report, limit int) *document {
 	for _, t := range slices.Backward(r.Transitions) {
 		d.Transitions = append(d.Transitions, terminal.Transition{
 			Time: t.At.UTC(), Family: t.Family.String(), From: string(t.From), To: string(t.To),
-			WasBlocked: causeNames(t.WasBlocked), Blocked: causeNames(t.Blocked), Message: t.Message,
+			WasBlocked: namesOf(t.WasBlocked), Blocked: namesOf(t.Blocked), Message: t.Message,
 		})
 	}
 	return d
-}
-
-func causeNames(causes []service.Cause) []string {
-	names := make([]string, len(causes))
-	for i, c := range causes {
-		names[i] = string(c)
-	}
-	return names
 }
 
 func newFamily(r *report.Report, f *report.Family, limit int) *family {

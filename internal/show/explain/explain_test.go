@@ -211,7 +211,7 @@ func TestEveryReasonHasARunbook(t *testing.T) {
 			t.Errorf("%s has no words", reason)
 		}
 	}
-	want = append(want, causeNames(service.Causes())...)
+	want = append(want, namesOf(service.Causes())...)
 	for _, w := range report.Warnings() {
 		want = append(want, string(w))
 	}

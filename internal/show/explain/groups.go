@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"proxyhealth_exporter/internal/judge/compare"
 	"proxyhealth_exporter/internal/judge/service"
 	"proxyhealth_exporter/internal/judge/verdict"
 	"proxyhealth_exporter/internal/show/report"
@@ -86,13 +87,8 @@ func (g *group) addBlocks(p *report.Problem, find string) {
 			continue
 		}
 		g.add(func() string {
-			var origins []string
-			for _, b := range p.Blocks {
-				if b.Services[name] && !slices.Contains(origins, b.Origin.String()) {
-					origins = append(origins, b.Origin.String())
-				}
-			}
-			return portName(service.Owner{Service: name}) + " is blocked from " + joinAnd(origins)
+			from := originsOf(p, func(b compare.Block) bool { return b.Services[name] })
+			return portName(service.Owner{Service: name}) + " is blocked from " + from
 		})
 	}
 }

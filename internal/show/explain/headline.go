@@ -96,18 +96,24 @@ func servicesText(n, all int) string {
 func blockedHeadline(r *report.Report, f *report.Family, problems []*report.Problem) string {
 	problems = slices.DeleteFunc(slices.Clone(problems), func(p *report.Problem) bool { return len(p.Blocks) == 0 })
 	widest := problems[0].Blocks[0]
-	var origins []string
-	for _, b := range problems[0].Blocks {
-		if len(b.Services) == len(widest.Services) && !slices.Contains(origins, b.Origin.String()) {
-			origins = append(origins, b.Origin.String())
-		}
-	}
+	from := originsOf(problems[0], func(b compare.Block) bool { return len(b.Services) == len(widest.Services) })
 	to := servicesText(len(widest.Services), f.Services)
 	if len(widest.Services) == 1 {
 		to = portName(service.Owner{Service: widest.Owner.Service})
 	}
 	return fmt.Sprintf("%v connections from %s to %s are blocked: %s%s",
-		f.IPFamily, joinAnd(origins), to, whyBlocked(r, widest), otherCauses(len(problems)-1))
+		f.IPFamily, from, to, whyBlocked(r, widest), otherCauses(len(problems)-1))
+}
+
+// originsOf lists the origins of some of a problem's blocks, each once.
+func originsOf(p *report.Problem, keep func(compare.Block) bool) string {
+	var origins []string
+	for _, b := range p.Blocks {
+		if keep(b) && !slices.Contains(origins, b.Origin.String()) {
+			origins = append(origins, b.Origin.String())
+		}
+	}
+	return joinAnd(origins)
 }
 
 // causeText says what is behind a problem, as far as that is known.

@@ -100,12 +100,15 @@ func TransitionMessage(r *report.Report, t report.Transition) string {
 	return Message(r, f)
 }
 
-func reasonList(f *report.Family) string {
-	names := make([]string, len(f.Reasons))
-	for i, reason := range f.Reasons {
-		names[i] = string(reason)
+func reasonList(f *report.Family) string { return " (" + strings.Join(namesOf(f.Reasons), ", ") + ")" }
+
+// namesOf never returns nil, which JSON would show as null.
+func namesOf[S ~string](values []S) []string {
+	names := make([]string, len(values))
+	for i, v := range values {
+		names[i] = string(v)
 	}
-	return " (" + strings.Join(names, ", ") + ")"
+	return names
 }
 
 // Detail adds to [Message] what may name a Service. It is empty if there is nothing to add.
